@@ -1,0 +1,1 @@
+"""The Controller: every decision about a job, made without I/O."""

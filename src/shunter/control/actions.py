@@ -1,0 +1,47 @@
+"""What the Controller asks of its shell. Every action is safe to carry out twice.
+
+A shell commits all the `Record` actions of one answer before it carries out any other.
+"""
+
+from msgspec import Struct
+
+from shunter.model.job import Job
+from shunter.model.status import JobStatus
+from shunter.model.transitions import Transition
+
+
+class Record(Struct, frozen=True):
+    """Store this transition, which led from `before` to `status`."""
+
+    job: Job
+    transition: Transition
+    before: JobStatus
+    status: JobStatus
+
+
+class ReservePort(Struct, frozen=True):
+    """Answer with `PortReserved`."""
+
+    uid: str
+    attempt: int
+
+
+class Launch(Struct, frozen=True):
+    """Start those of the steps that have never started. Each must be answered with `StepDown` in the end."""
+
+    job: Job
+    status: JobStatus
+    steps: tuple[str, ...]
+    deadline: float | None
+
+
+class Stop(Struct, frozen=True):
+    """End the steps: after the job's grace period, or at once if forced."""
+
+    uid: str
+    attempt: int
+    steps: tuple[str, ...]
+    force: bool = False
+
+
+Action = Record | ReservePort | Launch | Stop

@@ -1,0 +1,111 @@
+"""A job's record, as the status and the events that clients read."""
+
+from collections.abc import Iterable
+from typing import assert_never
+
+from shunter.control.explanations import INTENT_WORDS
+from shunter.model import transitions as facts
+from shunter.model.job import Job
+from shunter.model.state import JobState, StepState
+from shunter.model.status import JobStatus, StepStatus, advance
+from shunter.model.units import format_duration
+from shunter.model.views import JobEvent, JobView, Reason, ReplicaView, Reported
+from shunter.placement.room import total
+
+
+def view_job(
+    job: Job, status: JobStatus, reason: Reason, reported: Reported, checkpoint_dir: str | None, now: float
+) -> JobView:
+    failure = status.failure if status.state is JobState.FAILED else None
+    return JobView(
+        name=job.name,
+        namespace=job.namespace,
+        uid=job.uid,
+        state=status.state,
+        reason=reason.code,
+        message=reason.message,
+        queue=job.queue,
+        framework=job.framework,
+        runtime=job.runtime,
+        title=job.title,
+        priority=job.priority,
+        exit_code=status.end.exit_code if status.end else None,
+        failed_step=failure.step if failure else None,
+        attempts=status.attempt,
+        retries=job.retries,
+        preemptions=0,
+        nodes=job.replica_count,
+        procs_per_node=job.roles[0].processes,
+        resources_per_node=job.roles[0].resources,
+        replicas=_replicas(job, status),
+        submitted_at=status.submitted_at,
+        started_at=status.started_at,
+        ended_at=status.end.at if status.end else None,
+        run_seconds=status.run_seconds(now),
+        metrics=reported.metrics,
+        progress_percent=reported.progress_percent,
+        estimated_remaining_seconds=None if status.end else reported.estimated_remaining_seconds,
+        labels=job.labels,
+        annotations=job.annotations,
+        checkpoint_dir=checkpoint_dir,
+        trace_id=job.trace.trace_id,
+        trace_sampled=job.trace.sampled,
+        trace_exporters=job.trace.exporters,
+        version=status.version,
+    )
+
+
+def job_events(job: Job, transitions: Iterable[facts.Transition]) -> list[JobEvent]:
+    """One event for each transition, in the order in which they were recorded."""
+    events, status = [], JobStatus()
+    for fact in transitions:
+        status = advance(status, fact)
+        reason, message = _describe(job, status, fact)
+        step = fact.step if isinstance(fact, facts.StepStarted | facts.StepEnded) else None
+        events.append(JobEvent(fact.at, reason, message, status.attempt, step))
+    return events
+
+
+def _replicas(job: Job, status: JobStatus) -> tuple[ReplicaView, ...]:
+    waiting = status.state is JobState.QUEUED
+    places = {} if waiting else {assignment.step: assignment for assignment in status.plan}
+    steps = {} if waiting else status.steps
+    unlaunched = StepStatus(StepState.STOPPED if status.end else StepState.PENDING)
+    views = []
+    for name, *_ in job.replicas():
+        step, place = steps.get(name, unlaunched), places.get(name)
+        node, cards = (place.node, place.cards) if place else (None, ())
+        views.append(ReplicaView(name, step.state, node, cards, step.pid, step.exit_code))
+    return tuple(views)
+
+
+def _describe(job: Job, status: JobStatus, fact: facts.Transition) -> tuple[str, str]:
+    match fact:
+        case facts.Submitted():
+            return "Submitted", f"joined queue {job.queue} at priority {job.priority}"
+        case facts.Admitted():
+            return "Admitted", f"attempt {status.attempt} holds {total(fact.plan).describe()}"
+        case facts.Launched():
+            more = f" to {fact.steps[-1]}" if len(fact.steps) > 1 else ""
+            return "Launched", f"launching {fact.steps[0]}{more}"
+        case facts.StepStarted():
+            return "Started", f"{fact.step} started with pid {fact.pid}"
+        case facts.StepEnded():
+            code = "no exit code" if fact.exit_code is None else f"code {fact.exit_code}"
+            return "Exited", f"{fact.step} {'was stopped' if fact.stopped else 'ended'} with {code}"
+        case facts.FailureSeen():
+            return "AttemptFailed", f"attempt {status.attempt} failed: {fact.failure.message}"
+        case facts.StopRequested():
+            return "Stopping", INTENT_WORDS[fact.intent]
+        case facts.Requeued(retry_at=float() | int() as retry_at):
+            cause = status.failure.message if status.failure else "the attempt failed"
+            wait = format_duration(retry_at - fact.at)
+            return "Retrying", f"{cause}; retry {status.failures} of {job.retries} in {wait}"
+        case facts.Requeued():
+            return "Resumed", f"resumed, and back in queue {job.queue}"
+        case facts.Suspended():
+            return "Suspended", "suspended"
+        case facts.Finished():
+            return fact.state, fact.message
+        case _:
+            assert_never(fact)

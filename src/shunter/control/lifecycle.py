@@ -1,0 +1,179 @@
+"""One job's life: which transitions each event causes."""
+
+from shunter.control import events
+from shunter.control.actions import Action, Launch, Record, ReservePort, Stop
+from shunter.model import transitions as facts
+from shunter.model.errors import ConflictError
+from shunter.model.job import SETUP_STEP, Job
+from shunter.model.resources import Plan
+from shunter.model.state import EXIT_CANCELLED, EXIT_TIMED_OUT, JobState, StepState
+from shunter.model.status import JobStatus, advance
+from shunter.model.transitions import Failure, FailureKind, Intent
+from shunter.model.units import format_duration
+
+_FIRST_BACKOFF_SECONDS = 1.0
+_LONGEST_BACKOFF_SECONDS = 300.0
+
+_AFTER_AN_ATTEMPT = {JobState.QUEUED, JobState.SUSPENDED, JobState.COMPLETE, JobState.FAILED, JobState.CANCELLED}
+LEGAL_MOVES: dict[JobState, set[JobState]] = {
+    JobState.QUEUED: {JobState.QUEUED, JobState.STARTING, JobState.SUSPENDED, JobState.CANCELLED},
+    JobState.STARTING: {JobState.STARTING, JobState.RUNNING, *_AFTER_AN_ATTEMPT},
+    JobState.RUNNING: {JobState.RUNNING, *_AFTER_AN_ATTEMPT},
+    JobState.SUSPENDED: {JobState.QUEUED, JobState.CANCELLED},
+    JobState.COMPLETE: set(),
+    JobState.FAILED: set(),
+    JobState.CANCELLED: set(),
+}
+
+
+class Lifecycle:
+    """Changes `status` only by recording a transition, and gathers actions until they are collected."""
+
+    def __init__(self, job: Job, status: JobStatus) -> None:
+        self.job = job
+        self.status = status
+        self._actions: list[Action] = []
+
+    def collect(self) -> list[Action]:
+        actions, self._actions = self._actions, []
+        return actions
+
+    @property
+    def deadline(self) -> float | None:
+        """When the current attempt uses up the job's time. Waiting of any kind does not count."""
+        if self.job.timeout_seconds is None or not self.status.state.active:
+            return None
+        return self.status.admitted_at + self.job.timeout_seconds - self.status.spent_seconds
+
+    def submit(self, sequence: int, suspended: bool, now: float) -> None:
+        self._record(facts.Submitted(now, sequence))
+        if suspended:
+            self._record(facts.Suspended(now))
+
+    def admit(self, plan: Plan, now: float) -> None:
+        self._record(facts.Admitted(now, plan))
+        self._actions.append(ReservePort(self.job.uid, self.status.attempt))
+
+    def request(self, request: events.Request, now: float) -> None:
+        state, intent = self.status.state, self.status.intent
+        if isinstance(request, events.Cancel):
+            if state.active:
+                self._stop_to(Intent.CANCEL, now, force=request.force)
+            else:
+                self._record(_cancelled(now))
+        elif intent is Intent.CANCEL:
+            raise ConflictError(f"job {self.job.name!r} is being cancelled; submit it again to run it")
+        elif isinstance(request, events.Suspend):
+            if state.active:
+                self._stop_to(Intent.SUSPEND, now)
+            elif state is JobState.QUEUED:
+                self._record(facts.Suspended(now))
+        elif state is JobState.SUSPENDED:
+            self._record(facts.Requeued(now))
+        elif intent is Intent.SUSPEND:
+            self._stop_to(Intent.REQUEUE, now)
+
+    def report(self, report: events.Report, now: float) -> None:
+        status = self.status
+        if not status.state.active or report.attempt != status.attempt:
+            return
+        if isinstance(report, events.PortReserved):
+            if status.port is None:
+                self._launch(setup=self.job.needs_setup, port=report.port, now=now)
+            return
+        step = status.steps.get(report.step)
+        if step is None or step.state.ended:
+            return
+        if isinstance(report, events.StepUp):
+            if step.state is StepState.PENDING:
+                self._record(facts.StepStarted(report.at, report.step, report.pid))
+        elif isinstance(report, events.StepFailing):
+            self.check_deadline(report.at)
+            self._fail(report.failure, report.at)
+        else:
+            self._step_down(report, now)
+
+    def check_deadline(self, now: float) -> None:
+        deadline = self.deadline
+        if deadline is not None and deadline <= now:
+            message = f"timed out after {format_duration(self.job.timeout_seconds or 0)}"
+            self._fail(Failure(FailureKind.TIMED_OUT, message, exit_code=EXIT_TIMED_OUT), deadline)
+
+    def recover(self) -> None:
+        status = self.status
+        if status.stopping:
+            self._stop()
+        elif status.state.active and status.port is None:
+            self._actions.append(ReservePort(self.job.uid, status.attempt))
+        elif pending := tuple(name for name, step in status.steps.items() if step.state is StepState.PENDING):
+            self._actions.append(Launch(self.job, status, pending, self.deadline))
+
+    def _launch(self, *, setup: bool, port: int, now: float) -> None:
+        steps = (SETUP_STEP,) if setup else tuple(assignment.step for assignment in self.status.plan)
+        self._record(facts.Launched(now, steps, port))
+        self._actions.append(Launch(self.job, self.status, steps, self.deadline))
+
+    def _step_down(self, down: events.StepDown, now: float) -> None:
+        self.check_deadline(down.at)
+        if down.stopped:
+            message = f"{down.step} was stopped from outside Shunter"
+            self._fail(Failure(FailureKind.LOST, message, down.step, down.exit_code or None), down.at)
+        elif down.exit_code != 0:
+            message = f"{down.step} exited with code {down.exit_code}"
+            self._fail(Failure(FailureKind.ERROR, message, down.step, down.exit_code), down.at)
+        self._record(facts.StepEnded(down.at, down.step, down.exit_code, down.stopped))
+        if self.status.live_steps():
+            return
+        if down.step == SETUP_STEP and not self.status.stopping:
+            assert self.status.port is not None
+            self._launch(setup=False, port=self.status.port, now=now)
+        else:
+            self._conclude()
+
+    def _fail(self, failure: Failure, at: float) -> None:
+        # Once a gang is being stopped, its processes fail because of that.
+        if not self.status.stopping:
+            self._record(facts.FailureSeen(at, failure))
+            self._stop()
+
+    def _stop_to(self, intent: Intent, now: float, *, force: bool = False) -> None:
+        if self.status.intent is not intent:
+            self._record(facts.StopRequested(now, intent))
+        self._stop(force=force)
+
+    def _stop(self, *, force: bool = False) -> None:
+        if live := self.status.live_steps():
+            self._actions.append(Stop(self.job.uid, self.status.attempt, live, force))
+        else:
+            self._conclude()
+
+    def _conclude(self) -> None:
+        """Decide what follows an attempt of which no process is left."""
+        status, failure = self.status, self.status.failure
+        at = status.changed_at
+        steps = [status.steps.get(assignment.step) for assignment in status.plan]
+        if all(step and step.state is StepState.SUCCEEDED for step in steps):
+            self._record(facts.Finished(at, JobState.COMPLETE, "Succeeded", "every replica exited with 0", 0))
+        elif failure and (failure.kind is FailureKind.TIMED_OUT or status.failures > self.job.retries):
+            self._record(facts.Finished(at, JobState.FAILED, failure.kind, failure.message, failure.exit_code))
+        elif status.intent is Intent.CANCEL:
+            self._record(_cancelled(at))
+        elif status.intent is Intent.SUSPEND:
+            self._record(facts.Suspended(at))
+        else:
+            self._record(facts.Requeued(at, at + _backoff(status.failures) if failure else None))
+
+    def _record(self, transition: facts.Transition) -> None:
+        before, after = self.status, advance(self.status, transition)
+        if after.state not in LEGAL_MOVES[before.state]:
+            raise AssertionError(f"{self.job.name}: {transition} leads from {before.state} to {after.state}")
+        self.status = after
+        self._actions.append(Record(self.job, transition, before, after))
+
+
+def _cancelled(at: float) -> facts.Finished:
+    return facts.Finished(at, JobState.CANCELLED, "Cancelled", "cancelled on request", EXIT_CANCELLED)
+
+
+def _backoff(failures: int) -> float:
+    return min(_FIRST_BACKOFF_SECONDS * 2.0 ** min(failures - 1, 32), _LONGEST_BACKOFF_SECONDS)

@@ -1,0 +1,1 @@
+"""What each replica is told, for each framework."""

@@ -1,0 +1,52 @@
+"""The built-in runtimes."""
+
+import math
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from shunter.frameworks import variables
+from shunter.model.errors import NotFoundError, did_you_mean
+from shunter.model.resources import Resources
+
+PYTHON = "python"
+TORCH = "torch-distributed"
+
+
+class Runtime(Struct, frozen=True):
+    name: str
+    framework: str
+    default_processes: Callable[[Resources], int]
+    """Processes for each node when the user names no number. These follow Kubeflow's runtimes."""
+    variables: Callable[[variables.Process], dict[str, str]]
+
+
+def _one(_: Resources) -> int:
+    return 1
+
+
+def _one_per_card(resources: Resources) -> int:
+    return resources.gpus or 1
+
+
+def _one_per_card_or_core(resources: Resources) -> int:
+    return resources.gpus or math.ceil(resources.cpu_millis / 1000) or 1
+
+
+RUNTIMES = {
+    runtime.name: runtime
+    for runtime in (
+        Runtime(TORCH, "torch", _one_per_card_or_core, variables.for_torch),
+        Runtime("jax-distributed", "jax", _one, variables.for_jax),
+        Runtime("xgboost-distributed", "xgboost", _one_per_card, variables.for_xgboost),
+        Runtime(PYTHON, "python", _one, variables.for_any),
+    )
+}
+
+
+def find_runtime(name: str) -> Runtime:
+    if name not in RUNTIMES:
+        near = [known for known in RUNTIMES if known.startswith(name.lower().removeprefix("py"))]
+        hint = f" (did you mean {near[0]!r}?)" if len(near) == 1 else did_you_mean(name, RUNTIMES)
+        raise NotFoundError(f"unknown runtime {name!r}{hint}; choose one of {', '.join(RUNTIMES)}")
+    return RUNTIMES[name]

@@ -1,0 +1,70 @@
+"""Loads a shipped function and calls it."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import time
+
+from shunter.injob import rebuild, snapshot, tracing, variables
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import TracebackType
+    from typing import Any
+
+BUNDLE_FORMAT = 1
+
+
+def main(namespace: dict[str, Any]) -> None:
+    """In the job's own process, run the function; in one that it spawned, only define what it ships."""
+    spawned = namespace["__name__"] != "__main__"
+    started = time.time()
+    tracing.install()
+    if not spawned:
+        sys.excepthook = _print_traceback
+    try:
+        function, arguments = _load(namespace, spawned)
+    except BaseException as error:
+        if not spawned:
+            tracing.record_own_span("prepare function", started, type(error).__name__)
+        raise
+    if spawned:
+        return
+    tracing.record_own_span("prepare function", started)
+    result = function(**arguments)
+    if type(result).__name__ == "coroutine":
+        import asyncio
+
+        asyncio.run(result)
+
+
+def _load(namespace: dict[str, Any], spawned: bool) -> tuple[Any, dict[str, Any]]:
+    with open(os.environ[variables.FUNCTION_FILE], "rb") as file:
+        bundle = pickle.load(file)
+    if bundle["format"] != BUNDLE_FORMAT:
+        raise SystemExit("shunter: this function was shipped by a newer Shunter; upgrade, then submit again")
+    if not spawned:
+        sys.argv[:] = [bundle["script"]]
+        same_python = bundle["python"] == tuple(sys.version_info[:2])
+        sys.path[:0] = [path for path in bundle["path"] if path not in sys.path]
+        if same_python:
+            # After our own, so that packages installed for this job win.
+            sys.path += [path for path in bundle["site_path"] if path not in sys.path]
+    snapshot.install(bundle["modules"])
+    rebuild.prepare(namespace, bundle["partial_modules"], bundle["lines"])
+    (function, arguments), _ = pickle.loads(bundle["call"])
+    return function, arguments
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    """Show the source as it was shipped, which the built-in hook would read from disk, and skip our frames."""
+    import traceback
+
+    ours = os.path.dirname(os.path.realpath(__file__))
+    while frames and frames.tb_next:
+        if os.path.dirname(os.path.realpath(frames.tb_frame.f_code.co_filename)) != ours:
+            break
+        frames = frames.tb_next
+    sys.stderr.write("".join(traceback.format_exception(kind, error, frames)))

@@ -1,0 +1,107 @@
+"""The step `setup`: finds or builds the environment that holds a job's extra packages.
+
+The environment is a layer over this interpreter's own packages, so what is already installed (PyTorch, say)
+is not installed again. It is cached under a digest of everything that decides its contents.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import importlib.util
+import json
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from pathlib import Path
+from urllib.parse import unquote
+
+from shunter.injob import tracing
+
+_BUILD_PRODUCTS = ("build", "dist", "__pycache__")
+
+
+def main(request_file: str) -> None:
+    request = json.loads(Path(request_file).read_text())
+    requirements, index_urls = request["requirements"], request["index_urls"]
+    base = _site_folders()
+    target = Path(request["cache"], _digest(requirements, index_urls, base))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{target}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        complete = target / ".complete"
+        if complete.exists():
+            print(f"Using the cached environment {target}")
+        else:
+            started = time.time()
+            # Built where it will stay, because installed scripts hold its path.
+            shutil.rmtree(target, ignore_errors=True)
+            exit_code = _build(target, base, requirements, index_urls)
+            tracing.record_own_span("install packages", started, "the installer failed" if exit_code else "")
+            if exit_code:
+                shutil.rmtree(target, ignore_errors=True)
+                raise SystemExit(exit_code)
+        complete.touch()
+    link = Path(request["link"])
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+
+
+def _build(target: Path, base: list[str], requirements: list[str], index_urls: list[str]) -> int:
+    print(f"Building the environment {target}")
+    has_pip = importlib.util.find_spec("pip") is not None
+    uv = None if has_pip else shutil.which("uv")
+    venv.create(target, symlinks=True, with_pip=not has_pip and not uv)
+    packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": str(target)}))
+    (packages / "_shunter_base.pth").write_text(
+        "".join(f"import site; site.addsitedir({folder!a})\n" for folder in base)
+    )
+    python = str(target / "bin" / "python")
+    command = [uv, "pip", "install", "--python", python] if uv else [python, "-m", "pip", "install"]
+    environ = {**os.environ, "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_USER": "0", "PIP_NO_INPUT": "1"}
+    if index_urls:
+        # Not as arguments, which every user of the machine can read: a URL may hold a password.
+        for tool in ("PIP", "UV"):
+            environ[f"{tool}_INDEX_URL"] = index_urls[0]
+            environ[f"{tool}_EXTRA_INDEX_URL"] = " ".join(index_urls[1:])
+    return subprocess.run([*command, "--", *requirements], env=environ, check=False).returncode
+
+
+def _site_folders() -> list[str]:
+    known = {*site.getsitepackages(), site.getusersitepackages()}
+    return [folder for folder in sys.path if folder in known and os.path.isdir(folder)]
+
+
+def _digest(requirements: list[str], index_urls: list[str], base: list[str]) -> str:
+    installed = sorted(name for folder in base for name in os.listdir(folder) if name.endswith("-info"))
+    wanted = sorted({(requirement, _local_contents(requirement)) for requirement in requirements})
+    sources = [os.environ.get(f"PIP_{name}") for name in ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS")]
+    key = [sys.prefix, sys.version, installed, wanted, index_urls, sources]
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:20]
+
+
+def _local_contents(requirement: str) -> str:
+    """Stands for the wheel or project folder that a requirement names, so that a change is installed."""
+    location = unquote(requirement.partition("file://")[2]) or requirement
+    path = Path(location if os.path.exists(location) else location.partition("[")[0])
+    if not os.path.exists(path) or not ("/" in location or location.startswith(".") or path.is_file()):
+        return ""
+    if path.is_file():
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    digest = hashlib.sha256(os.fsencode(path.resolve()))
+    for folder, subfolders, names in os.walk(path):
+        subfolders[:] = sorted(name for name in subfolders if not _is_incidental(name))
+        for file in (Path(folder, name) for name in sorted(names)):
+            if file.is_file():
+                facts = file.stat()
+                digest.update(os.fsencode(f"{file}:{facts.st_size}:{facts.st_mtime_ns}"))
+    return digest.hexdigest()
+
+
+def _is_incidental(folder: str) -> bool:
+    return folder.startswith(".") or folder.endswith(".egg-info") or folder in _BUILD_PRODUCTS

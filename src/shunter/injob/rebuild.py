@@ -1,0 +1,118 @@
+"""Rebuilds shipped functions and classes from their source.
+
+A bundle's pickle calls these functions by name, so their names and arguments are a stored format.
+"""
+
+from __future__ import annotations
+
+import importlib
+import linecache
+import marshal
+import sys
+import types
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_namespaces: dict[str, dict[str, Any]] = {}
+_executed: dict[int, object] = {}
+
+
+def prepare(main: dict[str, Any], partial_modules: dict[str, dict[str, Any]], lines: dict[str, list[str]]) -> None:
+    """Make the modules of which only some names were shipped, and let tracebacks show their source."""
+    _namespaces["__main__"] = main
+    for name, attributes in partial_modules.items():
+        if name == "__main__":
+            main["__package__"] = attributes["__package__"]
+            continue
+        module = sys.modules[name] = types.ModuleType(name)
+        vars(module).update(attributes)
+        _namespaces[name] = vars(module)
+    for filename, text in lines.items():
+        remember_source(filename, text)
+
+
+def remember_source(filename: str, lines: list[str]) -> None:
+    # With no modification time, linecache never swaps the entry for what is on disk.
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+
+
+def namespace_of(module: str, private: bool) -> dict[str, Any]:
+    """A module's globals, or fresh ones for code that must not write to any module."""
+    if private:
+        return {"__name__": module, "__package__": _namespaces.get(module, {}).get("__package__")}
+    return _namespaces[module]
+
+
+def bind(namespace: dict[str, Any], name: str, value: object, *_: object) -> object:
+    namespace[name] = value
+    return value
+
+
+def imported(module: str, attribute: str | None = None, submodules: tuple[str, ...] = ()) -> object:
+    for name in submodules:
+        try:  # noqa: SIM105 (contextlib is slow to import)
+            importlib.import_module(name)
+        except ImportError:
+            pass  # Only guessed to be needed.
+    if attribute is None:
+        return importlib.import_module(module)
+    return getattr(__import__(module, fromlist=[attribute]), attribute)
+
+
+def compiled(text: str, filename: str, line: int, flags: int, name: str) -> types.CodeType:
+    """The code of the function `name` in the text. Its decorators and defaults are not evaluated."""
+    level = [_compile(text, filename, line, flags)]
+    while level:
+        level = [const for code in level for const in code.co_consts if isinstance(const, types.CodeType)]
+        for code in reversed(level):
+            if code.co_name == name and "__shunter__" not in code.co_varnames:
+                return code
+    raise LookupError(f"{name} is not in the text shipped from {filename}")
+
+
+def unmarshalled(data: bytes, python: tuple[int, int], name: str) -> types.CodeType:
+    if python != tuple(sys.version_info[:2]):
+        raise SystemExit(
+            f"shunter: {name} had no source when it was submitted, so it runs only on Python "
+            f"{python[0]}.{python[1]}; define it in a file or a notebook"
+        )
+    code: types.CodeType = marshal.loads(data)
+    return code
+
+
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+def fill_cell(target: types.CellType, contents: object) -> None:
+    target.cell_contents = contents
+
+
+def function(code: types.CodeType, namespace: dict[str, Any], cells: dict[str, types.CellType]) -> object:
+    if "__builtins__" not in namespace:
+        namespace["__builtins__"] = importlib.import_module("builtins")
+    return types.FunctionType(code, namespace, None, None, tuple(cells[name] for name in code.co_freevars))
+
+
+def executed(key: int, source: tuple[str, str, int, int], name: str, namespace: dict[str, Any], *_: object) -> object:
+    """Run a statement and return what it binds to `name`: once, even if a cycle asks for it twice."""
+    if key not in _executed:
+        exec(_compile(*source), namespace)
+        _executed[key] = namespace[name]
+    return _executed[key]
+
+
+def set_attributes(target: object, state: tuple[object, dict[str, object]]) -> None:
+    for name, value in state[1].items():
+        setattr(target, name, value)
+
+
+def discard(*_: object) -> None:
+    """For pickled values that matter only for what loading them does."""
+
+
+def _compile(text: str, filename: str, line: int, flags: int) -> types.CodeType:
+    code: types.CodeType = compile("\n" * (line - 1) + text, filename, "exec", flags, dont_inherit=True)
+    return code

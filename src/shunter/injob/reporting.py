@@ -1,0 +1,72 @@
+"""How a job tells Shunter its metrics and its progress."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from shunter.injob import journal, variables
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any, SupportsFloat, SupportsInt
+
+_MOST_STATUS_METRICS = 256
+
+
+def report(
+    values: Mapping[str, SupportsFloat] | None = None, /, *, step: SupportsInt | None = None, **named: SupportsFloat
+) -> None:
+    """Record metrics: `report(loss=0.3, step=10)`, or `report({"val/loss": 0.3})`.
+
+    A value is anything that `float()` takes, one-element tensors included. Outside a job nothing is
+    recorded, so the same code runs anywhere.
+    """
+    if values is not None and not hasattr(values, "items"):
+        raise TypeError("report() takes named metrics, such as report(loss=0.3), or a dict of them")
+    given: dict[str, Any] = {**(values or {}), **named}
+    step = given.pop("step", step)
+    metrics = {}
+    for name, value in given.items():
+        try:
+            metrics[str(name)] = journal.json_number(_number(value))
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise TypeError(f"metric {name!r} must be one number, not a {type(value).__name__}") from None
+    _record({"metrics": metrics, "step": None if step is None else int(step)})
+
+
+def update_trainjob_status(
+    progress_percent: float | None = None,
+    estimated_remaining_seconds: float | None = None,
+    metrics: Mapping[str, float | int | str] | None = None,
+) -> bool:
+    """Report progress, which `shunter status` shows. Returns whether it was recorded, and never raises."""
+    try:
+        kept = list((metrics or {}).items())[:_MOST_STATUS_METRICS]
+        record: dict[str, object] = {"metrics": {str(name): _number_or_text(value) for name, value in kept}}
+        if progress_percent is not None:
+            record["progress_percent"] = max(0.0, min(float(progress_percent), 100.0))
+        if estimated_remaining_seconds is not None:
+            record["estimated_remaining_seconds"] = max(0, round(estimated_remaining_seconds))
+        return _record(record)
+    except Exception:
+        return False
+
+
+def _record(record: dict[str, object]) -> bool:
+    rank = os.environ.get("RANK", "")
+    record.update(time=time.time(), rank=int(rank) if rank.isdecimal() else 0)
+    return journal.append(variables.REPORTS_FILE, record)
+
+
+def _number(value: Any) -> float:
+    # float() of a tensor that needs gradients warns; item() does not.
+    return float(value.item() if hasattr(value, "item") else value)
+
+
+def _number_or_text(value: object) -> float | str:
+    try:
+        return journal.json_number(_number(value))
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return str(value)

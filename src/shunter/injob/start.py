@@ -1,0 +1,35 @@
+"""The script that a shipped function, or the package installer, is run by.
+
+It is run by its path, so the job's Python needs nothing installed. Its globals become those of the user's
+`__main__`, so it leaves no name behind. `multiprocessing` runs it again, as `__mp_main__`, in each process
+that the job spawns.
+"""
+
+
+def _start(namespace: "dict[str, object]") -> None:
+    import os
+    import sys
+
+    del namespace["_start"]
+    here = os.path.dirname(os.path.realpath(__file__))
+    if sys.path and os.path.realpath(sys.path[0]) == here:
+        del sys.path[0]
+    # Only for this import: the folder may hold another interpreter's packages.
+    sys.path.insert(0, os.path.dirname(os.path.dirname(here)))
+    try:
+        import shunter  # noqa: F401
+    finally:
+        del sys.path[0]
+
+    if __name__ == "__main__" and sys.argv[1:2] == ["install"]:
+        from shunter.injob import packages
+
+        packages.main(sys.argv[2])
+    else:
+        from shunter.injob import entry
+
+        entry.main(namespace)
+
+
+if __name__ in ("__main__", "__mp_main__"):
+    _start(globals())

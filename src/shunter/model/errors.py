@@ -1,0 +1,32 @@
+"""Errors meant for users. Each message is one line that names the cause and, where there is one, the fix."""
+
+from collections.abc import Iterable
+
+
+class ShunterError(Exception):
+    """Base of every error that Shunter raises on purpose."""
+
+
+class InvalidInputError(ShunterError, ValueError):
+    """The request is wrong, or can never be met. Nothing was changed."""
+
+
+# Kubeflow raises ValueError for these two on one backend and RuntimeError on another, so they are both.
+class NotFoundError(ShunterError, ValueError, RuntimeError):
+    """There is no such job, step or runtime."""
+
+
+class ConflictError(ShunterError, ValueError, RuntimeError):
+    """The name is taken, or the job's state does not allow the request."""
+
+
+class UnavailableError(ShunterError, RuntimeError):
+    """The backend cannot be reached or cannot serve the request."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A parenthesis that suggests the nearest known word, or nothing when none is near."""
+    import difflib
+
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f" (did you mean {near[0]!r}?)" if near else ""

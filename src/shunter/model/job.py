@@ -1,0 +1,98 @@
+"""A job as it was asked for. It never changes; what happens to it is told by its transitions."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from shunter.model.errors import InvalidInputError
+from shunter.model.resources import Amount, Resources
+
+DEFAULT_NAMESPACE = "default"
+DEFAULT_QUEUE = "default"
+DEFAULT_GRACE_SECONDS = 10.0
+TRAIN_JOB = "trainer.kubeflow.org/TrainJob"
+TRAINER_ROLE = "node"
+SETUP_STEP = "setup"
+
+Positive = Annotated[int, Meta(ge=1)]
+Hex32 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Hex16 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+
+
+class Role(Struct, frozen=True):
+    """A group of identical replicas. `resources` are for each replica."""
+
+    name: Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9-]{0,62}\Z")] = TRAINER_ROLE
+    replicas: Positive = 1
+    processes: Positive = 1
+    resources: Resources = Resources()
+
+
+class Replica(NamedTuple):
+    step: str
+    role: Role
+    node_rank: int
+    first_rank: int
+
+
+class TraceContext(Struct, frozen=True):
+    """Where the job's trace joins its submitter's, and where it is sent."""
+
+    trace_id: Hex32
+    parent_id: Hex16 | None = None
+    sampled: bool = True
+    state: str = ""
+    exporters: tuple[str, ...] = ()
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    uid: Hex32
+    name: str
+    namespace: str = DEFAULT_NAMESPACE
+    framework: str = TRAIN_JOB
+    runtime: str
+    title: str = ""
+    """The command or the function's name, for people. It may hold secrets, so it stays out of spans."""
+    roles: Annotated[tuple[Role, ...], Meta(min_length=1)]
+    needs_setup: bool = False
+    """Whether each attempt runs the step `setup` to its end before the replicas start."""
+    queue: str = DEFAULT_QUEUE
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
+    retries: Amount = 0
+    timeout_seconds: Annotated[float, Meta(gt=0)] | None = None
+    grace_seconds: Annotated[float, Meta(ge=0)] = DEFAULT_GRACE_SECONDS
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    trace: TraceContext
+
+    @property
+    def replica_count(self) -> int:
+        return sum(role.replicas for role in self.roles)
+
+    @property
+    def world_size(self) -> int:
+        return sum(role.replicas * role.processes for role in self.roles)
+
+    def replicas(self) -> Iterator[Replica]:
+        node_rank = rank = 0
+        for role in self.roles:
+            for index in range(role.replicas):
+                yield Replica(f"{role.name}-{index}", role, node_rank, rank)
+                node_rank += 1
+                rank += role.processes
+
+    def steps(self) -> list[str]:
+        return [SETUP_STEP] * self.needs_setup + [replica.step for replica in self.replicas()]
+
+
+def check_name(name: object, what: str = "name") -> str:
+    """Names are DNS labels on every backend, so that a job can move to Kubernetes unchanged."""
+    if isinstance(name, str) and re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        return name
+    mended = re.sub(r"[^a-z0-9]+", "-", str(name).lower()).lstrip("-0123456789")[:63].rstrip("-")
+    raise InvalidInputError(
+        f"{what} {name!r} is not valid: use up to 63 lower-case letters, digits and '-', "
+        f"starting with a letter, such as {mended or 'my-job'!r}"
+    )

@@ -1,0 +1,43 @@
+"""The states that users see."""
+
+from enum import StrEnum
+
+EXIT_TIMED_OUT = 124
+EXIT_CANCELLED = 130
+
+
+class JobState(StrEnum):
+    QUEUED = "Queued"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    SUSPENDED = "Suspended"
+    COMPLETE = "Complete"
+    FAILED = "Failed"
+    CANCELLED = "Cancelled"
+
+    @property
+    def active(self) -> bool:
+        """Whether a job in this state holds room."""
+        return self in (JobState.STARTING, JobState.RUNNING)
+
+    @property
+    def finished(self) -> bool:
+        return self in (JobState.COMPLETE, JobState.FAILED, JobState.CANCELLED)
+
+
+class StepState(StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    STOPPED = "Stopped"
+
+    @property
+    def ended(self) -> bool:
+        return self not in (StepState.PENDING, StepState.RUNNING)
+
+    @staticmethod
+    def after_exit(exit_code: int | None, stopped: bool) -> "StepState":
+        if stopped:
+            return StepState.STOPPED
+        return StepState.SUCCEEDED if exit_code == 0 else StepState.FAILED

@@ -1,0 +1,104 @@
+"""A job's present condition, folded from its transitions."""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import assert_never
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shunter.model import transitions as facts
+from shunter.model.job import SETUP_STEP
+from shunter.model.resources import Plan
+from shunter.model.state import JobState, StepState
+
+
+class StepStatus(Struct, frozen=True):
+    state: StepState = StepState.PENDING
+    pid: int | None = None
+    exit_code: int | None = None
+
+
+class JobStatus(Struct, frozen=True):
+    state: JobState = JobState.QUEUED
+    version: int = 0
+    """How many transitions there have been."""
+    sequence: int = 0
+    submitted_at: float = 0
+    changed_at: float = 0
+    started_at: float | None = None
+    retry_at: float | None = None
+    failures: int = 0
+    spent_seconds: float = 0
+    """Time in attempts that have ended."""
+    end: facts.Finished | None = None
+
+    # The rest describes the current attempt, or the last one.
+    attempt: int = 0
+    admitted_at: float = 0
+    plan: Plan = ()
+    port: int | None = None
+    steps: dict[str, StepStatus] = {}
+    failure: facts.Failure | None = None
+    intent: facts.Intent | None = None
+
+    @property
+    def stopping(self) -> bool:
+        return self.state.active and (self.failure is not None or self.intent is not None)
+
+    def live_steps(self) -> tuple[str, ...]:
+        return tuple(name for name, step in self.steps.items() if not step.state.ended)
+
+    def run_seconds(self, now: float) -> float:
+        return self.spent_seconds + (max(0.0, now - self.admitted_at) if self.state.active else 0)
+
+
+def fold(transitions: Iterable[facts.Transition]) -> JobStatus:
+    return reduce(advance, transitions, JobStatus())
+
+
+def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
+    status = replace(status, version=status.version + 1, changed_at=max(status.changed_at, fact.at))
+    match fact:
+        case facts.Submitted():
+            return replace(status, sequence=fact.sequence, submitted_at=fact.at)
+        case facts.Admitted():
+            return replace(
+                status,
+                state=JobState.STARTING,
+                started_at=fact.at if status.started_at is None else status.started_at,
+                retry_at=None,
+                attempt=status.attempt + 1,
+                admitted_at=fact.at,
+                plan=fact.plan,
+                port=None,
+                steps={},
+                failure=None,
+                intent=None,
+            )
+        case facts.Launched():
+            return replace(status, port=fact.port, steps=status.steps | dict.fromkeys(fact.steps, StepStatus()))
+        case facts.StepStarted():
+            steps = status.steps | {fact.step: StepStatus(StepState.RUNNING, fact.pid)}
+            all_up = fact.step != SETUP_STEP and all(step.pid is not None for step in steps.values())
+            return replace(status, steps=steps, state=JobState.RUNNING if all_up else status.state)
+        case facts.StepEnded():
+            state = StepState.after_exit(fact.exit_code, fact.stopped)
+            ended = replace(status.steps[fact.step], state=state, exit_code=fact.exit_code)
+            return replace(status, steps=status.steps | {fact.step: ended})
+        case facts.FailureSeen():
+            return replace(status, failure=fact.failure, failures=status.failures + 1)
+        case facts.StopRequested():
+            return replace(status, intent=fact.intent)
+        case facts.Requeued():
+            return replace(_at_rest(status, JobState.QUEUED, fact.at), retry_at=fact.retry_at)
+        case facts.Suspended():
+            return _at_rest(status, JobState.SUSPENDED, fact.at)
+        case facts.Finished():
+            return replace(_at_rest(status, fact.state, fact.at), end=fact)
+        case _:
+            assert_never(fact)
+
+
+def _at_rest(status: JobStatus, state: JobState, at: float) -> JobStatus:
+    return replace(status, state=state, spent_seconds=status.run_seconds(at), retry_at=None, intent=None)

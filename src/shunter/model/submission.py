@@ -1,0 +1,61 @@
+"""What a job runs. The shells keep this; the core never sees it, because it is large and holds secrets."""
+
+import re
+
+from msgspec import Struct
+
+from shunter.model.job import Job
+
+MAX_FUNCTION_BYTES = 64 * 2**20
+
+
+class Program(Struct, frozen=True):
+    """What the replicas of one role run: a command, or a shipped function."""
+
+    command: tuple[str, ...] = ()
+    function: bytes = b""
+    env: dict[str, str] = {}
+    own_launcher: bool = False
+    """The command starts the node's processes itself, as torchrun does, so it is run once for each node."""
+
+
+class Origin(Struct, frozen=True):
+    """The submitter's surroundings, which a local job runs in."""
+
+    python: str
+    directory: str
+    environ: dict[str, str]
+    umask: int
+    open_files: int
+
+
+class Packages(Struct, frozen=True):
+    requirements: tuple[str, ...]
+    index_urls: tuple[str, ...] = ()
+
+
+class Submission(Struct, frozen=True):
+    """Commands, paths and variables in here have been through `escape_os_text`."""
+
+    job: Job
+    programs: dict[str, Program]
+    origin: Origin
+    packages: Packages | None = None
+    suspended: bool = False
+
+
+def escape_os_text(text: str) -> str:
+    """Make an argument, path or variable fit for JSON even if it holds bytes that are not UTF-8.
+
+    Python keeps such bytes as lone surrogates. They become NUL and two hex digits, which is unambiguous
+    because the operating system allows no NUL in these strings.
+    """
+    if text.isascii():
+        return text
+    return re.sub("[\udc80-\udcff]", lambda match: f"\0{ord(match[0]) & 0xFF:02x}", text)
+
+
+def unescape_os_text(text: str) -> str:
+    if "\0" not in text:
+        return text
+    return re.sub("\0([0-9a-f]{2})", lambda match: chr(0xDC00 + int(match[1], 16)), text)

@@ -1,0 +1,106 @@
+"""Kubernetes quantities and durations, as people type them and as we show them."""
+
+import math
+import re
+from decimal import Decimal
+
+from shunter.model.errors import InvalidInputError
+
+_BINARY: dict[str, int] = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", start=1)}
+_DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
+_NUMBER = r"(?:[0-9]{1,24}(?:\.[0-9]{0,24})?|\.[0-9]{1,24})"
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LARGEST = 2**63 - 1
+_LONGEST_SECONDS = 3650 * 86400
+
+
+def parse_cpu(value: object, what: str) -> int:
+    """Thousandths of a core, rounded up as Kubernetes rounds them."""
+    cores = _quantity(value)
+    if cores is None or not 0 < cores * 1000 <= _LARGEST:
+        raise InvalidInputError(
+            f"{what}: {value!r} is not an amount of CPU; write a positive number of cores, such as 2, 0.5 or 500m"
+        )
+    return math.ceil(cores * 1000)
+
+
+def parse_memory(value: object, what: str) -> int:
+    """Bytes. Less than 1Mi is refused: `8` and `512m` are valid quantities, but always slips."""
+    size = _quantity(value)
+    if size is not None and 2**20 <= size <= _LARGEST:
+        return math.ceil(size)
+    slip = re.fullmatch(rf"({_NUMBER})\s*([KMGT]?)i?B?", str(value).strip(), re.IGNORECASE)
+    if slip and 0 < Decimal(slip[1]) < 2**20 and slip[2].upper() != "K":
+        letter = slip[2].upper() or ("G" if Decimal(slip[1]) < 256 else "M")
+        fix = f"write {slip[1]}{letter}i (powers of 1024) or {slip[1]}{letter} (powers of 1000)"
+    else:
+        fix = "write at least 1Mi, such as 512Mi or 8Gi"
+    problem = "is not an amount of memory" if size is None or size >= 2**20 else "is less than 1Mi"
+    raise InvalidInputError(f"{what}: {value!r} {problem}; {fix}")
+
+
+def parse_count(value: object, what: str, *, least: int = 0) -> int:
+    """A whole number, also when it comes as text or as a float."""
+    number = _quantity(value)
+    if number is None or number != int(number) or not least <= number < 2**31:
+        raise InvalidInputError(f"{what}: {value!r} must be a whole number, {least} or more")
+    return int(number)
+
+
+def parse_duration(value: object, what: str, *, allow_zero: bool = False) -> float:
+    """Seconds, from a number of seconds or from text such as `90s` and `1h30m`."""
+    text = str(value).strip().replace(" ", "")
+    part = rf"({_NUMBER})(ms|s|m|h|d)"
+    if re.fullmatch(_NUMBER, text):
+        seconds = float(text)
+    elif re.fullmatch(f"(?:{part})+", text):
+        seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(part, text))
+    else:
+        seconds = -1
+    if not 0 <= seconds <= _LONGEST_SECONDS or (seconds == 0 and not allow_zero):
+        raise InvalidInputError(
+            f"{what}: {value!r} is not a usable duration; write a positive one, such as 90s, 15m, 1h30m or 2d"
+        )
+    return seconds
+
+
+def format_cpu(millis: int) -> str:
+    return f"{millis / 1000:.3f}".rstrip("0").rstrip(".")
+
+
+def format_memory(size: int) -> str:
+    for suffix, factor in reversed(_BINARY.items()):
+        if size >= factor:
+            return f"{size / factor:.2f}".rstrip("0").rstrip(".") + suffix
+    return str(size)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 0.00995:
+        return f"{max(seconds, 0) * 1000:.1f}ms"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}".removesuffix(".0") + "s"
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{whole_seconds:02}s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _quantity(value: object) -> Decimal | None:
+    match = re.fullmatch(rf"([+-]?{_NUMBER})([eE][+-]?[0-9]{{1,2}}|[A-Za-z]{{0,2}})", str(value).strip())
+    if match is None:
+        return None
+    number, suffix = Decimal(match[1]), match[2]
+    if suffix in _BINARY:
+        return number * _BINARY[suffix]
+    if suffix in _DECIMAL:
+        return number.scaleb(_DECIMAL[suffix])
+    return number.scaleb(int(suffix[1:])) if suffix[-1].isdigit() else None

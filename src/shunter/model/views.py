@@ -1,0 +1,165 @@
+"""What clients are shown. These field names are the public keys of `-o json`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from shunter.model.resources import Resources
+from shunter.model.state import JobState, StepState
+
+MetricValue = float | str
+"""JSON has no NaN or infinity, so they travel as `NaN`, `Infinity` and `-Infinity`."""
+
+SpanStatus = Literal["running", "ok", "error", "cancelled"]
+
+
+class ReplicaView(Struct, frozen=True):
+    step: str
+    state: StepState
+    node: str | None
+    gpus: tuple[str, ...]
+    pid: int | None
+    exit_code: int | None
+
+
+class Reported(Struct, frozen=True):
+    """The latest of what a job has said about itself."""
+
+    metrics: dict[str, MetricValue] = {}
+    progress_percent: float | None = None
+    estimated_remaining_seconds: float | None = None
+
+
+class JobView(Struct, frozen=True, kw_only=True):
+    name: str
+    namespace: str
+    uid: str
+    state: JobState
+    reason: str
+    message: str
+    queue: str
+    framework: str
+    runtime: str
+    title: str
+    priority: int
+    exit_code: int | None
+    failed_step: str | None
+    attempts: int
+    retries: int
+    preemptions: int
+    nodes: int
+    procs_per_node: int
+    resources_per_node: Resources
+    replicas: tuple[ReplicaView, ...]
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None
+    run_seconds: float
+    metrics: dict[str, MetricValue]
+    progress_percent: float | None
+    estimated_remaining_seconds: float | None
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    checkpoint_dir: str | None
+    trace_id: str
+    trace_sampled: bool
+    trace_exporters: tuple[str, ...]
+    version: int
+
+
+class JobList(Struct, frozen=True):
+    jobs: list[JobView]
+    left_out: int
+
+
+class Receipt(Struct, frozen=True):
+    job: JobView
+    notes: tuple[str, ...] = ()
+
+
+class JobEvent(Struct, frozen=True):
+    time: float
+    reason: str
+    message: str
+    attempt: int
+    step: str | None = None
+
+
+class Reason(Struct, frozen=True):
+    code: str
+    message: str
+
+
+class Explanation(Struct, frozen=True):
+    """Why a job is in its state. `blocked_by` names the jobs that it waits for."""
+
+    state: JobState
+    summary: str
+    reasons: tuple[Reason, ...]
+    blocked_by: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join([self.summary, *(f"  {reason.message}" for reason in self.reasons)])
+
+
+class SpanEvent(Struct, frozen=True):
+    name: str
+    time: float
+    attributes: dict[str, Any] = {}
+
+
+class Span(Struct, frozen=True, kw_only=True):
+    """One span of a job's trace. Times are Unix seconds; `end` is None while it is running."""
+
+    name: str
+    trace_id: str
+    span_id: str
+    parent_id: str | None
+    start: float
+    end: float | None = None
+    status: SpanStatus = "running"
+    message: str = ""
+    attributes: dict[str, Any] = {}
+    events: tuple[SpanEvent, ...] = ()
+    kind: str = "INTERNAL"
+    scope: str = "shunter"
+
+
+class JobTrace(Struct, frozen=True):
+    job: JobView
+    spans: list[Span]
+
+
+class MetricPoint(Struct, frozen=True):
+    name: str
+    value: MetricValue
+    step: int | None
+    time: float
+    attempt: int
+    rank: int
+
+
+class LogChunk(Struct, frozen=True):
+    step: str
+    attempt: int
+    data: bytes
+
+
+class LogPage(Struct, frozen=True):
+    """Pass `cursor` back to go on where this page ends, even to another daemon."""
+
+    chunks: list[LogChunk]
+    cursor: str
+    caught_up: bool
+    done: bool
+    version: int
+
+
+class DaemonInfo(Struct, frozen=True):
+    pid: int
+    socket: str
+    version: str
+    started_at: float
+    log: str
+    machine: Resources
+    in_use: Resources
