@@ -1,0 +1,1 @@
+"""The shell that runs the Controller on one machine."""

@@ -1,0 +1,34 @@
+"""Runs the daemon: `python -m shunter.local STATE CONFIG_FILE [--detach]`.
+
+When detached it tells its starter, on standard output, that it is ready or why it is not.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from shunter.local.home import Home
+from shunter.local.starting import READY
+from shunter.model.errors import InvalidInputError, ShunterError
+
+
+def main(state: str, config_file: str, *flags: str) -> None:
+    detach = "--detach" in flags
+    if detach and os.fork():
+        os._exit(0)  # So that the starter is never left with a zombie.
+
+    def on_ready() -> None:
+        if detach:
+            print(READY, flush=True)
+            os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    from shunter.local.daemon import serve
+
+    try:
+        serve(Home(Path(state), Path(config_file)), on_ready)
+    except ShunterError as error:
+        print(error if detach else f"shunter: {error}", file=sys.stdout if detach else sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidInputError) else 1)
+
+
+main(*sys.argv[1:])

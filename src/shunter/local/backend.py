@@ -1,0 +1,230 @@
+"""The API's methods, for one machine."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import time
+
+from shunter import __version__
+from shunter.control import events, history
+from shunter.control.actions import Record
+from shunter.local import logs
+from shunter.local.collector import Collector
+from shunter.local.home import Home
+from shunter.local.machine import describe_machine
+from shunter.local.scheduler import Scheduler
+from shunter.local.settings import read_settings
+from shunter.local.store import Store, StoredJob
+from shunter.model import views
+from shunter.model.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
+from shunter.model.submission import Submission
+from shunter.model.units import plural
+from shunter.server.backend import CancelQuery, JobRef, ListQuery, LogQuery, WatchQuery
+from shunter.telemetry.metrics import Metrics
+
+_log = logging.getLogger(__name__)
+
+MOST_PROCESSES = 1024
+_LOG_POLL_SECONDS = 0.05
+
+
+class LocalBackend:
+    def __init__(self, home: Home) -> None:
+        self.stopping = asyncio.Event()
+        self._home = home
+        self._started_at = time.time()
+        self._settings = read_settings(home.config_file)
+        self._store = Store(home.database)
+        self.metrics = Metrics(self._store.counts)
+        self._collector = Collector(home, self._store)
+        self._changes: dict[str, asyncio.Event] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._scheduler = Scheduler(home, self._store, describe_machine(self._settings), self._on_record)
+        self._scheduler.recover()
+
+    def close(self) -> None:
+        self._scheduler.close()
+        for task in self._closing:
+            task.cancel()
+
+    async def collect(self) -> None:
+        """Catch up with running jobs, and with finished ones that a crash or a full disk left open."""
+        for uid in self._store.to_collect():
+            await self._collect(uid)
+
+    async def info(self) -> views.DaemonInfo:
+        with contextlib.suppress(InvalidInputError):  # This must answer, so that the daemon can be stopped.
+            self._reload_settings()
+        home, controller = self._home, self._scheduler.controller
+        return views.DaemonInfo(
+            pid=os.getpid(),
+            socket=str(home.socket),
+            version=__version__,
+            started_at=self._started_at,
+            log=str(home.daemon_log),
+            machine=controller.node.capacity,
+            in_use=controller.used,
+        )
+
+    async def shut_down(self) -> views.DaemonInfo:
+        self.stopping.set()
+        return await self.info()
+
+    async def submit(self, submission: Submission) -> views.Receipt:
+        job = submission.job
+        self._reload_settings()
+        if self._store.get(job.uid) is None:
+            self._check(submission)
+            self._scheduler.apply(events.Submit(job, submission.suspended), submission)
+        notes = []
+        cards = self._scheduler.controller.node.cards
+        if cards and not any(role.resources.gpus for role in job.roles):
+            notes.append(f"the job asks for no GPU, so it sees none of this machine's {plural(len(cards), 'GPU')}")
+        return views.Receipt(self._view(self._find(JobRef(job.namespace, job.name))), tuple(notes))
+
+    async def jobs(self, query: ListQuery) -> views.JobList:
+        self._reload_settings()
+        found, left_out = self._store.search(query.namespace, query.runtime, query.states, query.most_finished)
+        # Views of waiting jobs read the Controller, so make them before anything else can run.
+        listed = [self._view(stored) for stored in found]
+        for index, stored in enumerate(found):
+            if stored.status.attempt and not stored.closed:
+                listed[index] = await self._fresh_view(stored)
+        return views.JobList(listed, left_out)
+
+    async def job(self, ref: JobRef, query: WatchQuery) -> views.JobView:
+        self._reload_settings()
+        stored = self._find(ref)
+        if stored.status.version == query.version and not stored.status.state.finished:
+            await self._changed(stored.job.uid, query.wait)
+            stored = self._find(ref)
+        return await self._fresh_view(stored)
+
+    async def cancel(self, ref: JobRef, query: CancelQuery) -> views.JobView:
+        stored = self._find(ref)
+        if not stored.status.state.finished:
+            self._scheduler.apply(events.Cancel(stored.job.uid, query.force))
+        return self._view(self._find(ref))
+
+    async def suspend(self, ref: JobRef) -> views.JobView:
+        self._scheduler.apply(events.Suspend(self._unfinished(ref, "suspended")))
+        return self._view(self._find(ref))
+
+    async def resume(self, ref: JobRef) -> views.JobView:
+        self._scheduler.apply(events.Resume(self._unfinished(ref, "resumed")))
+        return self._view(self._find(ref))
+
+    async def delete(self, ref: JobRef) -> views.JobView:
+        stored = self._find(ref)
+        if not stored.status.state.finished:
+            raise ConflictError(f"job {ref.name!r} is {stored.status.state}; cancel it first")
+        await self._collect(stored.job.uid)
+        # Files first: if they cannot be removed, the job stays and still says where they are.
+        folder = self._home.job(stored.job.uid).path
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                await asyncio.to_thread(shutil.rmtree, folder)
+        except OSError as error:
+            raise UnavailableError(f"cannot remove {folder}: {error}") from None
+        self._store.delete(stored.job.uid)
+        return self._view(stored)
+
+    async def logs(self, ref: JobRef, query: LogQuery) -> views.LogPage:
+        deadline = time.monotonic() + query.wait
+        while True:
+            job, status, *_ = self._find(ref)
+            page = logs.read_page(self._home.job(job.uid), job, status, query)
+            left = deadline - time.monotonic()
+            if page.chunks or page.done or page.version != query.version or left <= 0:
+                return page
+            await self._changed(job.uid, min(left, _LOG_POLL_SECONDS) if status.state.active else left)
+
+    async def events(self, ref: JobRef) -> list[views.JobEvent]:
+        job = self._find(ref).job
+        return history.job_events(job, self._store.transitions(job.uid))
+
+    async def explain(self, ref: JobRef) -> views.Explanation:
+        self._reload_settings()
+        job, status, *_ = self._find(ref)
+        return self._scheduler.controller.explain(job, status, time.time())
+
+    async def trace(self, ref: JobRef) -> views.JobTrace:
+        stored = self._find(ref)
+        view = self._view(stored)
+        spans, _ = await self._collector.trace(stored)
+        return views.JobTrace(view, spans)
+
+    async def points(self, ref: JobRef) -> list[views.MetricPoint]:
+        stored = await self._collector.with_reports(self._find(ref))
+        return self._store.points(stored.job.uid)
+
+    def _check(self, submission: Submission) -> None:
+        job = submission.job
+        if taken := self._store.find(job.namespace, job.name):
+            raise ConflictError(
+                f"a job named {job.name!r} already exists ({taken.status.state}); "
+                f"choose another name, or run `shunter delete {job.name}`"
+            )
+        if job.world_size > MOST_PROCESSES:
+            raise InvalidInputError(
+                f"the job has {job.world_size} processes; on one machine ask for {MOST_PROCESSES} or fewer"
+            )
+        programs = [submission.programs.get(role.name) for role in job.roles]
+        runnable = all(program and (program.command or program.function) for program in programs)
+        if not runnable or job.needs_setup != (submission.packages is not None):
+            raise InvalidInputError("the submission does not say what each of the job's steps runs")
+
+    def _reload_settings(self) -> None:
+        settings = read_settings(self._home.config_file)
+        if settings != self._settings:
+            self._scheduler.apply(events.NodeChanged(describe_machine(settings)))
+            self._settings = settings
+
+    def _find(self, ref: JobRef) -> StoredJob:
+        stored = self._store.find(ref.namespace, ref.name)
+        if stored is None:
+            where = "" if ref.namespace == "default" else f" in namespace {ref.namespace}"
+            raise NotFoundError(f"there is no job {ref.name!r}{where}; `shunter jobs` lists them")
+        return stored
+
+    def _unfinished(self, ref: JobRef, verb: str) -> str:
+        job, status, *_ = self._find(ref)
+        if status.state.finished:
+            raise ConflictError(f"job {job.name!r} is {status.state}, so it cannot be {verb}; submit it again")
+        return job.uid
+
+    async def _fresh_view(self, stored: StoredJob) -> views.JobView:
+        if not stored.closed:
+            with contextlib.suppress(UnavailableError):  # On a full disk, show what the store has.
+                stored = await self._collector.with_reports(stored)
+        return self._view(self._store.get(stored.job.uid) or stored)
+
+    def _view(self, stored: StoredJob) -> views.JobView:
+        job, status, now = stored.job, stored.status, time.time()
+        reason = self._scheduler.controller.explain(job, status, now).reasons[0]
+        checkpoints = str(self._home.job(job.uid).checkpoints)
+        return history.view_job(job, status, reason, stored.reported, checkpoints, now)
+
+    async def _changed(self, uid: str, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._changes.setdefault(uid, asyncio.Event()).wait(), seconds)
+
+    def _on_record(self, record: Record) -> None:
+        job, status = record.job, record.status
+        self.metrics.observe(record)
+        if change := self._changes.pop(job.uid, None):
+            change.set()
+        if status.state is not record.before.state:
+            _log.info("job %s/%s is %s (trace %s)", job.namespace, job.name, status.state, job.trace.trace_id)
+        if status.state.finished:
+            task = asyncio.create_task(self._collect(job.uid))
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+
+    async def _collect(self, uid: str) -> None:
+        try:
+            await self._collector.collect(uid)
+        except (OSError, UnavailableError):
+            _log.exception("cannot collect the reports and spans of job %s; will try again", uid)

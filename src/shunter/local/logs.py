@@ -1,0 +1,117 @@
+"""Reads a job's logs a page at a time. The cursor holds all the state, so a reader outlives a daemon."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from shunter.local.home import JobFolder
+from shunter.local.supervisor import protocol
+from shunter.model.errors import InvalidInputError, NotFoundError
+from shunter.model.job import Job
+from shunter.model.status import JobStatus
+from shunter.model.units import plural
+from shunter.model.views import LogChunk, LogPage
+from shunter.server.backend import LogQuery
+from shunter.telemetry.otel_settings import CONSOLE
+
+TRACE_STEP = "trace"
+"""Not a process: where the console exporter writes the job's spans."""
+_PAGE_BYTES = 2**20
+_TAIL_BYTES = 2**16
+
+
+class _Cursor(msgspec.Struct, array_like=True):
+    uid: str
+    attempt: int
+    offsets: list[int]
+
+
+def read_page(folder: JobFolder, job: Job, status: JobStatus, query: LogQuery) -> LogPage:
+    """A page holds output of one attempt only, so attempts come out in order."""
+    steps = _steps(job, query)
+    if query.attempt is not None and not 1 <= query.attempt <= max(1, status.attempt):
+        had = plural(status.attempt, "attempt")
+        raise NotFoundError(f"job {job.name!r} has no attempt {query.attempt}; it has had {had}")
+    cursor = _resume(job, query, len(steps)) or _begin(folder, job, status, query, steps)
+    last = 1 if query.step == TRACE_STEP else query.attempt or max(1, status.attempt)
+    share = max(_PAGE_BYTES // len(steps), 4096)
+    while True:
+        chunks = []
+        for index, step in enumerate(steps):
+            if data := _read(_path(folder, cursor.attempt, step), cursor.offsets[index], share):
+                cursor.offsets[index] += len(data)
+                chunks.append(LogChunk(step, cursor.attempt, data))
+        if chunks or cursor.attempt >= last:
+            break
+        cursor = _Cursor(job.uid, cursor.attempt + 1, [0] * len(steps))
+    caught_up = cursor.attempt >= last and all(len(chunk.data) < share for chunk in chunks)
+    attempt_over = status.attempt > last or (status.attempt == last and not status.state.active)
+    over = status.state.finished or (query.attempt is not None and attempt_over)
+    return LogPage(chunks, msgspec.json.encode(cursor).decode(), caught_up, caught_up and over, status.version)
+
+
+def _steps(job: Job, query: LogQuery) -> Sequence[str]:
+    steps = job.steps()
+    if query.step is None:
+        return steps
+    known = steps + [TRACE_STEP] * (CONSOLE in job.trace.exporters)
+    if query.step not in known:
+        listed = ", ".join(known if len(known) <= 6 else [*known[:3], "...", known[-1]])
+        raise NotFoundError(f"job {job.name!r} has no step {query.step!r}; its steps are {listed}")
+    return [query.step]
+
+
+def _resume(job: Job, query: LogQuery, step_count: int) -> _Cursor | None:
+    if not query.cursor:
+        return None
+    try:
+        cursor = msgspec.json.decode(query.cursor, type=_Cursor)
+    except msgspec.DecodeError as error:
+        raise InvalidInputError(f"bad log cursor: {error}") from None
+    if cursor.uid != job.uid:
+        raise NotFoundError(f"job {job.name!r} was deleted, and another has taken its name")
+    if len(cursor.offsets) != step_count or min(cursor.offsets) < 0:
+        raise InvalidInputError("bad log cursor: it belongs to other steps")
+    return cursor
+
+
+def _begin(folder: JobFolder, job: Job, status: JobStatus, query: LogQuery, steps: Sequence[str]) -> _Cursor:
+    if query.tail is None:
+        return _Cursor(job.uid, query.attempt or 1, [0] * len(steps))
+    attempt = query.attempt or max(1, status.attempt)
+    return _Cursor(job.uid, attempt, [_tail_offset(_path(folder, attempt, step), query.tail) for step in steps])
+
+
+def _tail_offset(path: Path, lines: int) -> int:
+    """Where the last `lines` lines begin."""
+    try:
+        end = path.stat().st_size
+    except FileNotFoundError:
+        return 0
+    if lines == 0:
+        return end
+    end -= 1  # The final newline does not start a line.
+    while end > 0:
+        start = max(0, end - _TAIL_BYTES)
+        block = _read(path, start, end - start)
+        position = len(block)
+        while (position := block.rfind(b"\n", 0, position)) >= 0:
+            lines -= 1
+            if lines == 0:
+                return start + position + 1
+        end = start
+    return 0
+
+
+def _path(folder: JobFolder, attempt: int, step: str) -> Path:
+    return folder.console_trace if step == TRACE_STEP else folder.step(attempt, step, protocol.LOG)
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    try:
+        with path.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, offset)
+    except FileNotFoundError:
+        return b""

@@ -1,0 +1,128 @@
+"""Works out exactly what a supervisor runs: the command, and each process's environment."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from shunter import injob
+from shunter.control.actions import Launch
+from shunter.frameworks.runtimes import find_runtime
+from shunter.frameworks.variables import Process
+from shunter.injob import variables
+from shunter.local.home import Home
+from shunter.model.job import SETUP_STEP, Replica
+from shunter.model.resources import Assignment, Node
+from shunter.model.submission import Submission, unescape_os_text
+from shunter.telemetry.ids import traceparent
+
+LOOPBACK = "127.0.0.1"
+_LOOPBACK_INTERFACE = "lo0" if os.uname().sysname == "Darwin" else "lo"
+_START_SCRIPT = str(Path(injob.__file__).with_name("start.py"))
+
+
+def step_mark(uid: str, attempt: int, step: str) -> str:
+    """In the environment of every process of a step, so that they can be found if their supervisor dies."""
+    return f"{uid}/{attempt}/{step}"
+
+
+class Orders:
+    """The orders for one launch. Making one also writes the files that it refers to."""
+
+    def __init__(self, home: Home, node: Node, launch: Launch, submission: Submission) -> None:
+        self._home, self._node, self._launch, self._submission = home, node, launch, submission
+        self._folder = home.job(launch.job.uid)
+        self._python = unescape_os_text(submission.origin.python)
+        self._inherited = _unescaped(submission.origin.environ)
+        places = zip(launch.job.replicas(), launch.status.plan, strict=True)
+        self._places = {replica.step: (replica, assignment) for replica, assignment in places}
+
+    def for_step(self, step: str) -> dict[str, Any]:
+        self._folder.checkpoints.mkdir(parents=True, exist_ok=True)
+        origin = self._submission.origin
+        order = self._setup() if step == SETUP_STEP else self._replica(*self._places[step])
+        return order | {
+            "directory": unescape_os_text(origin.directory),
+            "umask": origin.umask,
+            "open_files": origin.open_files,
+            "grace_seconds": self._launch.job.grace_seconds,
+            "deadline": self._launch.deadline,
+        }
+
+    def _setup(self) -> dict[str, Any]:
+        packages = self._submission.packages
+        assert packages is not None
+        request = {
+            "requirements": [unescape_os_text(text) for text in packages.requirements],
+            "index_urls": packages.index_urls,
+            "cache": str(self._home.environments),
+            "link": str(self._folder.environment),
+        }
+        request_file = self._folder.path / "packages.json"
+        request_file.write_text(json.dumps(request))
+        explicit = _unescaped(self._submission.programs[self._launch.job.roles[0].name].env)
+        return {
+            "command": [self._python, _START_SCRIPT, "install", str(request_file)],
+            "environ": {"PYTHONUNBUFFERED": "1"} | self._inherited | explicit,
+            "processes": [self._identity(SETUP_STEP)],
+        }
+
+    def _replica(self, replica: Replica, assignment: Assignment) -> dict[str, Any]:
+        job, port = self._launch.job, self._launch.status.port
+        assert port is not None
+        program = self._submission.programs[replica.role.name]
+        explicit = _unescaped(program.env)
+        environ = self._defaults(replica, assignment, port) | self._inherited | explicit
+        python, ours = self._python, self._identity(replica.step)
+        if self._submission.packages:
+            binaries = self._folder.environment / "bin"
+            python = str(binaries / "python")
+            ours["VIRTUAL_ENV"] = str(self._folder.environment)
+            ours["PATH"] = os.pathsep.join([str(binaries), environ.get("PATH", os.defpath)])
+        if self._node.cards:
+            ours["CUDA_VISIBLE_DEVICES"] = ",".join(assignment.cards)
+        if program.function:
+            ours[variables.FUNCTION_FILE] = self._function_file(replica.role.name, program.function)
+        told = find_runtime(job.runtime).variables
+        processes = []
+        for local_rank in range(1 if program.own_launcher else replica.role.processes):
+            framework = told(Process(job, replica, local_rank, LOOPBACK, port))
+            processes.append({name: explicit.get(name, value) for name, value in framework.items()} | ours)
+        command = [python, _START_SCRIPT] if program.function else list(map(unescape_os_text, program.command))
+        return {"command": command, "environ": environ, "processes": processes}
+
+    def _defaults(self, replica: Replica, assignment: Assignment, port: int) -> dict[str, str]:
+        job = self._launch.job
+        # Gloo otherwise uses whatever the host name resolves to, if it resolves at all.
+        defaults = {"PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE}
+        if job.world_size > 1 or replica.role.resources.cpu_millis:
+            # Otherwise every process starts a thread for each core of the machine.
+            threads = assignment.resources.cpu_millis // 1000 // replica.role.processes
+            defaults["OMP_NUM_THREADS"] = str(max(1, threads))
+        if find_runtime(job.runtime).framework == "jax":
+            defaults["JAX_COORDINATOR_BIND_ADDRESS"] = f"{LOOPBACK}:{port}"
+        return defaults
+
+    def _identity(self, step: str) -> dict[str, str]:
+        job, attempt = self._launch.job, self._launch.status.attempt
+        identity = {
+            variables.JOB: job.name,
+            variables.ATTEMPT: str(attempt),
+            variables.STEP: step,
+            variables.CHECKPOINT_DIR: str(self._folder.checkpoints),
+            variables.TRACEPARENT: traceparent(job, attempt, step),
+            variables.REPORTS_FILE: str(self._folder.reports(attempt)),
+            variables.SPANS_FILE: str(self._folder.spans(attempt, step)),
+            variables.STEP_MARK: step_mark(job.uid, attempt, step),
+        }
+        return identity | ({variables.TRACESTATE: job.trace.state} if job.trace.state else {})
+
+    def _function_file(self, role: str, function: bytes) -> str:
+        path = self._folder.path / f"{role}.function"
+        if not path.exists() or path.stat().st_size != len(function):
+            path.write_bytes(function)
+        return str(path)
+
+
+def _unescaped(environ: dict[str, str]) -> dict[str, str]:
+    return {unescape_os_text(name): unescape_os_text(value) for name, value in environ.items()}

@@ -1,0 +1,225 @@
+"""Starts, watches, stops and adopts supervisors, and turns what they leave on disk into events.
+
+The disk is the truth, so the same reading serves a supervisor that this daemon started, one that an earlier
+daemon started, and one that ended while no daemon ran. Everything here runs on the event loop.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import psutil
+
+import shunter
+from shunter.control import events
+from shunter.control.actions import Stop
+from shunter.injob.variables import STEP_MARK
+from shunter.local.home import Home
+from shunter.local.orders import Orders, step_mark
+from shunter.local.supervisor import protocol
+from shunter.model.transitions import Failure, FailureKind
+
+_log = logging.getLogger(__name__)
+
+# Isolated and without site-packages, so that it starts fast, stays small and ignores PYTHON* variables.
+_SUPERVISOR = (
+    sys.executable,
+    "-I",
+    "-S",
+    "-c",
+    "import sys; sys.path.append(sys.argv.pop(1)); from shunter.local.supervisor.main import main; main()",
+    str(Path(shunter.__file__).parent.parent),
+)
+_LOCALE_VARIABLES = ("LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
+
+StepEvent = events.StepUp | events.StepFailing | events.StepDown
+
+
+class StepKey(NamedTuple):
+    uid: str
+    attempt: int
+    step: str
+
+
+class _State(msgspec.Struct):
+    """A supervisor's `protocol.STATE`."""
+
+    supervisor: int = 0
+    pids: tuple[int, ...] = ()
+    started_at: float | None = None
+    failed_at: float | None = None
+    error: str = ""
+    exit_code: int | None = None
+    stopped: bool = False
+    ended_at: float | None = None
+
+
+class Runner:
+    def __init__(self, home: Home, emit: Callable[[StepEvent], None]) -> None:
+        self._home = home
+        self._emit = emit
+        self._loop = asyncio.get_running_loop()
+        self._lifelines: dict[StepKey, int] = {}
+        self._children: dict[StepKey, subprocess.Popen[bytes]] = {}
+
+    def adopt(self, key: StepKey) -> list[StepEvent]:
+        """Watch the step if its supervisor lives, and return all that has happened to it so far."""
+        alive = self._watch(key)
+        return self._events(key, alive) if alive or self._has_started(key) else []
+
+    def start(self, key: StepKey, orders: Orders) -> None:
+        if self._watch(key) or self._has_started(key):
+            self._emit_soon(self.adopt(key))
+            return
+        try:
+            self._spawn(key, orders)
+        except OSError as error:
+            _log.exception("cannot start %s", key)
+            self._forget(key)
+            self._emit_soon(_lost(key, f"could not be started: {error}"))
+
+    def stop(self, stop: Stop) -> None:
+        for key in (StepKey(stop.uid, stop.attempt, step) for step in stop.steps):
+            if not self._watch(key):
+                self._emit_soon(self.adopt(key) or [events.StepDown(*key, time.time(), None, stopped=True)])
+                continue
+            # Failing means that the supervisor has just ended, which its lifeline is about to tell.
+            with contextlib.suppress(OSError):
+                control = os.open(self._file(key, protocol.CONTROL), os.O_WRONLY | os.O_NONBLOCK)
+                with open(control, "wb", buffering=0) as pipe:
+                    pipe.write(protocol.KILL if stop.force else protocol.TERMINATE)
+
+    def close(self) -> None:
+        """Stop watching. The supervisors go on."""
+        for lifeline in self._lifelines.values():
+            self._loop.remove_reader(lifeline)
+            os.close(lifeline)
+        self._lifelines.clear()
+
+    def _spawn(self, key: StepKey, orders: Orders) -> None:
+        self._file(key).parent.mkdir(parents=True, exist_ok=True)
+        self._file(key, protocol.ORDER).write_text(json.dumps(orders.for_step(key.step)))
+        with contextlib.ExitStack() as opened:
+            ends = []
+            for fifo in (self._file(key, protocol.CONTROL), self._file(key, protocol.LIFELINE)):
+                fifo.unlink(missing_ok=True)
+                os.mkfifo(fifo, 0o600)
+                # For both reading and writing, so that the supervisor's end never depends on ours.
+                ends.append(os.open(fifo, os.O_RDWR))
+                opened.callback(os.close, ends[-1])
+            self._watch(key)
+            self._children[key] = subprocess.Popen(
+                [*_SUPERVISOR, str(self._file(key))],
+                stdin=ends[0],
+                stdout=ends[1],
+                stderr=opened.enter_context(self._file(key, protocol.LOG).open("ab")),
+                env={name: os.environ[name] for name in _LOCALE_VARIABLES if name in os.environ},
+                start_new_session=True,
+            )
+
+    def _watch(self, key: StepKey) -> bool:
+        """Whether a supervisor holds the step's lifeline. If so, we are watching it from now on."""
+        if key in self._lifelines:
+            return True
+        try:
+            lifeline = os.open(self._file(key, protocol.LIFELINE), os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            return False
+        if not _is_held(lifeline):
+            os.close(lifeline)
+            return False
+        self._lifelines[key] = lifeline
+        self._loop.add_reader(lifeline, self._on_lifeline, key)
+        return True
+
+    def _on_lifeline(self, key: StepKey) -> None:
+        for event in self._events(key, _is_held(self._lifelines[key])):
+            self._emit(event)
+
+    def _events(self, key: StepKey, alive: bool) -> list[StepEvent]:
+        try:
+            state = msgspec.json.decode(self._file(key, protocol.STATE).read_bytes(), type=_State)
+        except (OSError, msgspec.DecodeError):
+            state = _State()
+        found: list[StepEvent] = []
+        if state.started_at is not None:
+            found.append(events.StepUp(*key, state.started_at, state.pids[0]))
+        if state.failed_at is not None:
+            failure = Failure(FailureKind.ERROR, f"{key.step} {state.error}", key.step, state.exit_code)
+            found.append(events.StepFailing(*key, state.failed_at, failure))
+        if state.ended_at is not None:
+            found.append(events.StepDown(*key, state.ended_at, state.exit_code, state.stopped))
+        elif not alive:
+            _kill_orphans(key, state)
+            rebooted = state.started_at is not None and state.started_at < psutil.boot_time()
+            found += _lost(key, "was lost: " + ("the machine restarted" if rebooted else "its supervisor died"))
+        if not alive:
+            self._forget(key)
+        return found
+
+    def _forget(self, key: StepKey) -> None:
+        if (lifeline := self._lifelines.pop(key, None)) is not None:
+            self._loop.remove_reader(lifeline)
+            os.close(lifeline)
+        if child := self._children.pop(key, None):
+            child.wait()  # Its lifeline has closed, so it is exiting.
+        for suffix in (protocol.CONTROL, protocol.LIFELINE, protocol.ORDER):
+            with contextlib.suppress(OSError):
+                self._file(key, suffix).unlink()
+
+    def _emit_soon(self, found: list[StepEvent]) -> None:
+        for event in found:
+            self._loop.call_soon(self._emit, event)
+
+    def _has_started(self, key: StepKey) -> bool:
+        return self._file(key, protocol.STATE).exists()
+
+    def _file(self, key: StepKey, suffix: str = "") -> Path:
+        return self._home.job(key.uid).step(key.attempt, key.step, suffix)
+
+
+def _is_held(lifeline: int) -> bool:
+    """Drain the FIFO. It would block while it has a writer, and reads as ended when it has none."""
+    try:
+        while os.read(lifeline, 4096):
+            pass
+    except BlockingIOError:
+        return True
+    return False
+
+
+def _lost(key: StepKey, how: str) -> list[StepEvent]:
+    now = time.time()
+    failure = Failure(FailureKind.LOST, f"{key.step} {how}", key.step)
+    return [events.StepFailing(*key, now, failure), events.StepDown(*key, now, None)]
+
+
+def _kill_orphans(key: StepKey, state: _State) -> None:
+    """Kill what a dead supervisor left running, so that it cannot run beside the next attempt."""
+    mark, killed = step_mark(*key), set[psutil.Process]()
+
+    def belongs(process: psutil.Process) -> bool:
+        try:
+            if process.pid in state.pids and abs(process.create_time() - (state.started_at or 0)) < 2:
+                return os.getsid(process.pid) == state.supervisor
+            return process.environ().get(STEP_MARK) == mark
+        except (psutil.Error, OSError):
+            return False
+
+    while found := {process for process in psutil.process_iter() if belongs(process)} - killed:
+        for process in list(found):
+            with contextlib.suppress(psutil.Error):
+                found.update(process.children(recursive=True))
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        killed |= found

@@ -1,0 +1,49 @@
+"""Unix sockets: long paths, and who is at the other end."""
+
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from shunter.model.errors import InvalidInputError
+
+_LONGEST_ADDRESS = 100
+
+
+@contextmanager
+def address_of(path: Path) -> Iterator[str]:
+    """An address to bind or connect to. One holds only about 100 bytes, which a deep home exceeds."""
+    if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
+        yield str(path)
+    elif sys.platform == "linux":
+        folder = os.open(path.parent, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{folder}/{path.name}"
+        finally:
+            os.close(folder)
+    else:
+        raise InvalidInputError(f"{path} is too long for a socket; set SHUNTER_HOME to a shorter path")
+
+
+def connect(path: Path) -> socket.socket | None:
+    """A connection, or None if nothing is listening."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with address_of(path) as address:
+            connection.connect(address)
+    except BaseException as error:
+        connection.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError | NotADirectoryError):
+            return None
+        raise
+    return connection
+
+
+def peer_uid(connection: socket.socket) -> int:
+    if sys.platform == "linux":
+        return int(struct.unpack("3I", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1])
+    sol_local, local_peercred, xucred_size = 0, 1, 76
+    return int(struct.unpack_from("2I", connection.getsockopt(sol_local, local_peercred, xucred_size))[1])

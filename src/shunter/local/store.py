@@ -1,0 +1,226 @@
+"""The SQLite store. Only the daemon opens it, from one thread."""
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import json, msgpack
+
+from shunter.control.actions import Record
+from shunter.local.home import open_private
+from shunter.model.errors import UnavailableError
+from shunter.model.job import Job
+from shunter.model.state import JobState
+from shunter.model.status import JobStatus
+from shunter.model.submission import Submission
+from shunter.model.transitions import Submitted, Transition
+from shunter.model.views import MetricPoint, Reported
+from shunter.telemetry.metrics import JobCounts
+
+# Step n leads from schema version n to n + 1. Add steps; never edit one that has been released.
+_MIGRATIONS = [
+    """
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        uid TEXT NOT NULL UNIQUE,
+        namespace TEXT NOT NULL,
+        name TEXT NOT NULL,
+        queue TEXT NOT NULL,
+        framework TEXT NOT NULL,
+        runtime TEXT NOT NULL,
+        state TEXT NOT NULL,
+        -- 1 once the job has finished, its reports have been read and its trace is in the outbox.
+        closed INTEGER NOT NULL DEFAULT 0,
+        job TEXT NOT NULL,
+        -- The fold of the job's transitions, kept so that a listing need not read them.
+        status TEXT NOT NULL,
+        reported TEXT NOT NULL DEFAULT '{}',
+        reports_attempt INTEGER NOT NULL DEFAULT 1,
+        reports_offset INTEGER NOT NULL DEFAULT 0,
+        UNIQUE (namespace, name)
+    );
+    CREATE INDEX jobs_open ON jobs (id) WHERE NOT closed;
+    CREATE INDEX jobs_by_state ON jobs (state, namespace, runtime, queue, framework);
+    CREATE TABLE submissions (
+        uid TEXT PRIMARY KEY REFERENCES jobs (uid) ON DELETE CASCADE,
+        submission BLOB NOT NULL
+    );
+    CREATE TABLE transitions (
+        uid TEXT NOT NULL REFERENCES jobs (uid) ON DELETE CASCADE,
+        version INTEGER NOT NULL,
+        transition TEXT NOT NULL,
+        PRIMARY KEY (uid, version)
+    ) WITHOUT ROWID;
+    CREATE TABLE points (
+        job INTEGER NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+        name TEXT NOT NULL,
+        value NOT NULL,
+        step INTEGER,
+        time REAL NOT NULL,
+        attempt INTEGER NOT NULL,
+        rank INTEGER NOT NULL
+    );
+    CREATE INDEX points_by_job ON points (job);
+    """
+]
+SCHEMA_VERSION = len(_MIGRATIONS)
+
+_SELECT = "SELECT job, status, reported, closed, reports_attempt, reports_offset FROM jobs"
+_JOB, _STATUS, _REPORTED = json.Decoder(Job), json.Decoder(JobStatus), json.Decoder(Reported)
+_TRANSITION = json.Decoder(Transition)
+
+
+class StoredJob(NamedTuple):
+    job: Job
+    status: JobStatus
+    reported: Reported
+    closed: bool
+    reports_read: tuple[int, int]
+    """The attempt, and the offset in its journal, up to which reports are in the store."""
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        os.close(open_private(path, os.O_RDWR | os.O_CREAT))
+        self._db = sqlite3.connect(path, isolation_level=None)
+        try:
+            self._migrate()
+        except sqlite3.DatabaseError as error:
+            self._db.close()
+            raise UnavailableError(
+                f"cannot open {path}: {error}; it was left as it is, so restore it or move it away"
+            ) from None
+
+    def close(self) -> None:
+        self._db.close()
+
+    def commit(self, records: Iterable[Record], submission: Submission | None = None) -> None:
+        """All of the records reach the disk, or none does."""
+        latest: dict[str, JobStatus] = {}
+        with self._transaction():
+            for record in records:
+                job = record.job
+                if isinstance(record.transition, Submitted):
+                    self._db.execute(
+                        "INSERT INTO jobs (uid, namespace, name, queue, framework, runtime, job, state, status) "
+                        "VALUES (?, ?, ?, ?, ?, ?, ?, '', '')",
+                        (job.uid, job.namespace, job.name, job.queue, job.framework, job.runtime, _text(job)),
+                    )
+                    self._db.execute("INSERT INTO submissions VALUES (?, ?)", (job.uid, msgpack.encode(submission)))
+                row = (job.uid, record.status.version, _text(record.transition))
+                self._db.execute("INSERT INTO transitions VALUES (?, ?, ?)", row)
+                latest[job.uid] = record.status
+            self._db.executemany(
+                "UPDATE jobs SET state = ?, status = ? WHERE uid = ?",
+                [(str(status.state), _text(status), uid) for uid, status in latest.items()],
+            )
+
+    def add_reports(self, uid: str, points: Sequence[MetricPoint], reported: Reported, read: tuple[int, int]) -> None:
+        with self._transaction():
+            (job_id,) = self._db.execute("SELECT id FROM jobs WHERE uid = ?", (uid,)).fetchone()
+            self._db.executemany(
+                "INSERT INTO points VALUES (?, ?, ?, ?, ?, ?, ?)",
+                [(job_id, p.name, p.value, p.step, p.time, p.attempt, p.rank) for p in points],
+            )
+            self._db.execute(
+                "UPDATE jobs SET reported = ?, reports_attempt = ?, reports_offset = ? WHERE id = ?",
+                (_text(reported), *read, job_id),
+            )
+
+    def mark_closed(self, uid: str) -> None:
+        with self._transaction():
+            self._db.execute("UPDATE jobs SET closed = 1 WHERE uid = ?", (uid,))
+
+    def delete(self, uid: str) -> None:
+        with self._transaction():
+            self._db.execute("DELETE FROM jobs WHERE uid = ?", (uid,))
+
+    def find(self, namespace: str, name: str) -> StoredJob | None:
+        return next(self._select("WHERE namespace = ? AND name = ?", namespace, name), None)
+
+    def get(self, uid: str) -> StoredJob | None:
+        return next(self._select("WHERE uid = ?", uid), None)
+
+    def unclosed(self) -> list[StoredJob]:
+        return list(self._select("WHERE NOT closed ORDER BY id"))
+
+    def to_collect(self) -> list[str]:
+        """The uids of jobs that are running, or have finished and are not yet closed."""
+        rows = self._db.execute("SELECT uid FROM jobs WHERE NOT closed AND +state NOT IN ('Queued', 'Suspended')")
+        return [uid for (uid,) in rows]
+
+    def is_closed(self, uid: str) -> bool:
+        return self._db.execute("SELECT 1 FROM jobs WHERE uid = ? AND NOT closed", (uid,)).fetchone() is None
+
+    def search(
+        self, namespace: str | None, runtime: str | None, states: Sequence[JobState], most_finished: int | None
+    ) -> tuple[list[StoredJob], int]:
+        """Matching jobs, oldest first, and how many older finished ones were left out."""
+        query = (
+            "SELECT id FROM jobs WHERE state = ? AND namespace = ifnull(?, namespace) AND runtime = ifnull(?, runtime)"
+        )
+        unfinished: list[int] = []
+        finished: list[int] = []
+        for state in set(states or JobState):
+            rows = self._db.execute(query, (str(state), namespace, runtime))
+            (finished if state.finished else unfinished).extend(job_id for (job_id,) in rows)
+        kept = sorted(finished, reverse=True)[:most_finished]
+        found = self._select("WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id", _text(unfinished + kept))
+        return list(found), len(finished) - len(kept)
+
+    def counts(self) -> JobCounts:
+        rows = self._db.execute("SELECT queue, framework, state, count(*) FROM jobs GROUP BY 1, 2, 3")
+        return {(queue, framework, state): count for queue, framework, state, count in rows}
+
+    def submission(self, uid: str) -> Submission:
+        (data,) = self._db.execute("SELECT submission FROM submissions WHERE uid = ?", (uid,)).fetchone()
+        return msgpack.decode(data, type=Submission)
+
+    def transitions(self, uid: str) -> list[Transition]:
+        rows = self._db.execute("SELECT transition FROM transitions WHERE uid = ? ORDER BY version", (uid,))
+        return [_TRANSITION.decode(text) for (text,) in rows]
+
+    def points(self, uid: str) -> list[MetricPoint]:
+        rows = self._db.execute(
+            "SELECT name, value, step, time, attempt, rank FROM points "
+            "WHERE job = (SELECT id FROM jobs WHERE uid = ?) ORDER BY rowid",
+            (uid,),
+        )
+        return [MetricPoint(*row) for row in rows]
+
+    def _select(self, clause: str, *parameters: object) -> Iterator[StoredJob]:
+        rows = self._db.execute(f"{_SELECT} {clause}", parameters).fetchall()
+        for job, status, reported, closed, attempt, offset in rows:
+            decoded = _JOB.decode(job), _STATUS.decode(status), _REPORTED.decode(reported)
+            yield StoredJob(*decoded, bool(closed), (attempt, offset))
+
+    def _migrate(self) -> None:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > SCHEMA_VERSION:
+            self._db.close()
+            raise UnavailableError(
+                f"{self._path} has schema version {version}, and this Shunter reads up to {SCHEMA_VERSION}; "
+                "upgrade Shunter, or set SHUNTER_HOME to another folder"
+            )
+        # secure_delete: a deleted job's environment must not linger in free pages.
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
+            self._db.execute(f"PRAGMA {pragma}")
+        for reached, script in enumerate(_MIGRATIONS[version:], start=version + 1):
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached}; COMMIT;")
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                yield
+        except sqlite3.Error as error:
+            raise UnavailableError(f"cannot write to {self._path}: {error}") from error
+
+
+def _text(value: object) -> str:
+    return json.encode(value).decode()

@@ -1,0 +1,221 @@
+"""The supervisor's loop: one thread, woken by output, by a signal, by the daemon or by a deadline."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import select
+import signal
+import sys
+import time
+
+from shunter.local.supervisor import protocol, tree
+from shunter.local.supervisor.output import Output
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_CONTROL, _LIFELINE = 0, 1
+_LINGER_SECONDS = 1.0
+"""How long helpers such as `tee` may outlive the step's own processes before they are told to end."""
+_KILL_AGAIN_SECONDS = 0.05
+_LONGEST_SLEEP_SECONDS = 60.0
+_NOT_EXECUTABLE, _NOT_FOUND = 126, 127
+
+
+def main() -> None:
+    stem = sys.argv[1]
+    with open(stem + protocol.ORDER, encoding="utf-8") as file:
+        order = json.load(file)
+    os.unlink(stem + protocol.ORDER)
+    if not os.path.exists(stem + protocol.STATE):
+        _Supervisor(stem, order).run()
+    os._exit(0)
+
+
+class _Supervisor:
+    def __init__(self, stem: str, order: dict[str, Any]) -> None:
+        self._stem = stem
+        self._order = order
+        self._state: dict[str, Any] = {}
+        self._output = Output(stem + protocol.LOG, shared=len(order["processes"]) > 1)
+        self._pipes: set[int] = set()
+        self._running: set[int] = set()
+        self._poll = select.poll()
+        self._is_subreaper = tree.become_subreaper()
+        self._signalled = False
+        self._terminate_at: float | None = None
+        self._kill_at: float | None = None
+
+    def run(self) -> None:
+        signals = self._watch_signals()
+        self._poll.register(_CONTROL, select.POLLIN)
+        self._save(durable=True, supervisor=os.getpid())
+        self._start()
+        while self._reap():
+            self._act_on_time()
+            for descriptor, _ in self._poll.poll(self._sleep_seconds() * 1000):
+                if descriptor == _CONTROL:
+                    self._stop(force=protocol.KILL in os.read(_CONTROL, 256))
+                elif descriptor == signals:
+                    if {signal.SIGTERM, signal.SIGINT} & set(os.read(signals, 256)):
+                        self._stop(force=False)
+                elif self._output.copy(descriptor) is False:
+                    self._poll.unregister(descriptor)
+                    self._pipes.discard(descriptor)
+        self._finish()
+
+    def _watch_signals(self) -> int:
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        self._poll.register(reader, select.POLLIN)
+        return reader
+
+    def _start(self) -> None:
+        order, pids = self._order, []
+        try:
+            os.chdir(order["directory"])
+            os.umask(order["umask"])
+            for variables in order["processes"]:
+                pids.append(self._spawn(order["environ"] | variables))
+        except OSError as error:
+            in_directory = error.filename == order["directory"]
+            what = "enter the job's directory" if in_directory else f"run {order['command'][0]}"
+            self._output.note(f"cannot {what}: {error}")
+            code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+            self._fail(code, f"could not {'enter its directory' if in_directory else 'start'}: {error.strerror}")
+        self._running.update(pids)
+        if pids:
+            self._save(started_at=time.time(), pids=pids)
+
+    def _spawn(self, environ: dict[str, str]) -> int:
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        self._pipes.add(reader)
+        self._poll.register(reader, select.POLLIN)
+        os.environ["PATH"] = environ.get("PATH", os.defpath)  # posix_spawnp searches ours, not the child's.
+        ours = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if writer < self._order["open_files"] < ours[0]:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self._order["open_files"], ours[1]))
+        try:
+            return os.posix_spawnp(
+                self._order["command"][0],
+                self._order["command"],
+                environ,
+                file_actions=[
+                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                    (os.POSIX_SPAWN_DUP2, writer, 1),
+                    (os.POSIX_SPAWN_DUP2, writer, 2),
+                ],
+                setpgroup=0,
+                # Ignored signals are inherited: from Python itself, and from whoever started the daemon.
+                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+            )
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, ours)
+            os.close(writer)
+
+    def _reap(self) -> bool:
+        """Collect the processes that have ended. Returns whether any is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid in self._running:
+                self._running.discard(pid)
+                self._ended(os.waitstatus_to_exitcode(status))
+
+    def _ended(self, code: int) -> None:
+        if code > 0:
+            self._fail(code, f"exited with code {code}")
+        elif code < 0:
+            names = {number.value: number.name for number in signal.Signals}
+            self._fail(128 - code, f"was killed by {names.get(-code, f'signal {-code}')} (exit code {128 - code})")
+        elif not self._running and self._kill_at is None:
+            self._terminate_at = time.monotonic() + _LINGER_SECONDS
+
+    def _fail(self, exit_code: int, error: str) -> None:
+        """The first failure is the step's outcome, and ends its other processes."""
+        if "exit_code" in self._state:
+            return
+        if self._state.get("stopped"):
+            self._state["exit_code"] = exit_code
+        else:
+            self._save(exit_code=exit_code, failed_at=time.time(), error=error)
+            self._terminate_at = time.monotonic()
+
+    def _stop(self, force: bool) -> None:
+        self._reap()
+        if self._running and "exit_code" not in self._state:
+            self._state["stopped"] = True
+        self._terminate_at = time.monotonic()
+        if force:
+            self._kill_at = time.monotonic()
+
+    def _act_on_time(self) -> None:
+        self._output.flush()
+        # Enforced here as well, so that a timeout holds while no daemon runs.
+        if self._order["deadline"] is not None and time.time() >= self._order["deadline"]:
+            self._order["deadline"] = None
+            self._stop(force=False)
+        now = time.monotonic()
+        if self._terminate_at is not None and now >= self._terminate_at:
+            self._terminate_at = None
+            if self._kill_at is None:
+                self._kill_at = now + self._order["grace_seconds"]
+                tree.send(tree.descendants(), signal.SIGTERM, signal.SIGCONT)
+        if self._kill_at is not None and now >= self._kill_at:
+            # Again and again, since a process may fork between our looking and our killing.
+            self._kill_at = now + _KILL_AGAIN_SECONDS
+            tree.send(tree.descendants(), signal.SIGKILL)
+
+    def _sleep_seconds(self) -> float:
+        now = time.monotonic()
+        waits = [at - now for at in (self._terminate_at, self._kill_at, self._output.next_flush()) if at]
+        if self._order["deadline"] is not None:
+            waits.append(self._order["deadline"] - time.time())
+        # A stop may have reaped the last child, in which case no further signal will wake us.
+        if not self._running:
+            waits.append(_KILL_AGAIN_SECONDS)
+        return max(0.0, min([_LONGEST_SLEEP_SECONDS, *waits]))
+
+    def _finish(self) -> None:
+        if not self._is_subreaper:
+            tree.send([-pid for pid in self._state.get("pids", ())], signal.SIGKILL)
+        for pipe in self._pipes:
+            while self._output.copy(pipe):
+                pass
+        self._output.flush(everything=True)
+        self._state.setdefault("exit_code", 0)
+        self._state["ended_at"] = time.time()
+        # The outcome must not be lost to a full disk, so wait for room.
+        while not self._save(durable=True) and os.path.isdir(os.path.dirname(self._stem)):
+            time.sleep(1)
+
+    def _save(self, durable: bool = False, **changes: object) -> bool:
+        is_claim = not self._state
+        self._state.update(changes)
+        draft = self._stem + ".draft"
+        try:
+            with open(draft, "w", encoding="utf-8") as file:
+                os.fchmod(file.fileno(), 0o600)
+                json.dump(self._state, file)
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+            os.replace(draft, self._stem + protocol.STATE)
+        except OSError:
+            if is_claim:
+                raise
+            return False
+        os.write(_LIFELINE, b".")
+        return True

@@ -1,0 +1,57 @@
+"""Copies the output of a step's processes to its log, keeping their lines apart."""
+
+import os
+import time
+
+_READ_SIZE = 1 << 16
+_LONGEST_HOLD_SECONDS = 0.5
+
+
+class Output:
+    """With several writers, an unfinished line is held back briefly so that another's cannot split it."""
+
+    def __init__(self, path: str, shared: bool) -> None:
+        self._log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._shared = shared
+        self._held: dict[int, tuple[bytes, float]] = {}
+        self._line_owner: int | None = None
+
+    def copy(self, pipe: int) -> bool | None:
+        """Copy some of what is waiting. True if there was any, None if not, and False at end of file."""
+        try:
+            data = os.read(pipe, _READ_SIZE)
+        except BlockingIOError:
+            return None
+        held, since = self._held.pop(pipe, (b"", 0.0))
+        pending = held + data
+        whole = pending.rfind(b"\n") + 1
+        if not self._shared or not data or len(pending) - whole > _READ_SIZE:
+            whole = len(pending)
+        self._write(pipe, pending[:whole])
+        if whole < len(pending):
+            self._held[pipe] = (pending[whole:], since if held and not whole else time.monotonic())
+        return bool(data)
+
+    def next_flush(self) -> float | None:
+        return min((since + _LONGEST_HOLD_SECONDS for _, since in self._held.values()), default=None)
+
+    def flush(self, everything: bool = False) -> None:
+        for pipe, (data, since) in list(self._held.items()):
+            if everything or since + _LONGEST_HOLD_SECONDS <= time.monotonic():
+                del self._held[pipe]
+                self._write(pipe, data)
+
+    def note(self, message: str) -> None:
+        self._write(-1, os.fsencode(f"shunter: {message}\n"))
+
+    def _write(self, writer: int, data: bytes) -> None:
+        if not data:
+            return
+        if self._line_owner not in (None, writer):
+            data = b"\n" + data
+        self._line_owner = None if data.endswith(b"\n") else writer
+        try:
+            while data:
+                data = data[os.write(self._log, data) :]
+        except OSError:
+            return  # A full disk costs log lines, not the job.

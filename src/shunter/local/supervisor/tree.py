@@ -1,0 +1,49 @@
+"""Finds and signals every process below this one."""
+
+import os
+import sys
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def become_subreaper() -> bool:
+    """Have orphans reparented to us, so that neither `setsid` nor a double fork takes one out of our tree."""
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+
+
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, parent in _parents():
+        children.setdefault(parent, []).append(pid)
+    found = list(children.pop(os.getpid(), ()))
+    for pid in found:
+        found += children.pop(pid, ())
+    return found
+
+
+def send(pids: list[int], *signals: int) -> None:
+    for pid in pids:
+        try:
+            for number in signals:
+                os.kill(pid, number)
+        except (ProcessLookupError, PermissionError):
+            continue
+
+
+def _parents() -> list[tuple[int, int]]:
+    if sys.platform != "linux":
+        with os.popen("/bin/ps -A -o pid= -o ppid=") as listing:
+            return [(int(pid), int(parent)) for pid, parent in map(str.split, listing)]
+    pairs = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as stat:
+                # The program's name, in parentheses, may itself hold spaces and parentheses.
+                pairs.append((int(name), int(stat.read().rpartition(b")")[2].split()[1])))
+        except (OSError, IndexError):
+            continue
+    return pairs

@@ -1,0 +1,95 @@
+"""What the HTTP API needs from a shell."""
+
+from typing import Annotated, Protocol
+
+from msgspec import Meta, Struct
+
+from shunter.model.state import JobState
+from shunter.model.submission import Submission
+from shunter.model.views import (
+    DaemonInfo,
+    Explanation,
+    JobEvent,
+    JobList,
+    JobTrace,
+    JobView,
+    LogPage,
+    MetricPoint,
+    Receipt,
+)
+from shunter.telemetry.metrics import Metrics
+
+Count = Annotated[int, Meta(ge=0)]
+WaitSeconds = Annotated[float, Meta(ge=0, le=60)]
+
+
+class JobRef(Struct, frozen=True):
+    namespace: str
+    name: str
+
+
+class ListQuery(Struct, frozen=True):
+    namespace: str | None = None
+    runtime: str | None = None
+    states: tuple[JobState, ...] = ()
+    most_finished: Count | None = None
+
+
+class WatchQuery(Struct, frozen=True):
+    """Answer once the job's version differs from `version`, or after `wait` seconds."""
+
+    version: int | None = None
+    wait: WaitSeconds = 0
+
+
+class LogQuery(Struct, frozen=True):
+    """With `wait`, an empty page is held until there is output or the job's version differs from `version`."""
+
+    step: str | None = None
+    attempt: int | None = None
+    tail: Count | None = None
+    cursor: str = ""
+    version: int | None = None
+    wait: WaitSeconds = 0
+
+
+class CancelQuery(Struct, frozen=True):
+    force: bool = False
+
+
+class Backend(Protocol):
+    """Methods raise a `ShunterError` for anything that the caller should be told."""
+
+    metrics: Metrics
+
+    async def info(self) -> DaemonInfo: ...
+
+    async def shut_down(self) -> DaemonInfo:
+        """Stop serving once this is answered. Jobs go on."""
+
+    async def submit(self, submission: Submission) -> Receipt:
+        """Returns once the job is stored. Sending the same submission again returns the same job."""
+
+    async def jobs(self, query: ListQuery) -> JobList: ...
+
+    async def job(self, ref: JobRef, query: WatchQuery) -> JobView: ...
+
+    async def cancel(self, ref: JobRef, query: CancelQuery) -> JobView:
+        """Returns at once, maybe while the job is still stopping. A finished job is left as it is."""
+
+    async def suspend(self, ref: JobRef) -> JobView: ...
+
+    async def resume(self, ref: JobRef) -> JobView: ...
+
+    async def delete(self, ref: JobRef) -> JobView:
+        """Remove a finished job, with its logs and checkpoints."""
+
+    async def logs(self, ref: JobRef, query: LogQuery) -> LogPage: ...
+
+    async def events(self, ref: JobRef) -> list[JobEvent]: ...
+
+    async def explain(self, ref: JobRef) -> Explanation: ...
+
+    async def trace(self, ref: JobRef) -> JobTrace: ...
+
+    async def points(self, ref: JobRef) -> list[MetricPoint]: ...

@@ -1,0 +1,113 @@
+"""The HTTP API."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from shunter import __version__
+from shunter.model.errors import InvalidInputError, ShunterError
+from shunter.model.submission import MAX_FUNCTION_BYTES, Submission
+from shunter.server.backend import Backend, CancelQuery, JobRef, ListQuery, LogQuery, WatchQuery
+from shunter.server.wire import DAEMON_ROUTE, ERROR_OF_STATUS, VERSION_HEADER, Problem
+
+_log = logging.getLogger(__name__)
+
+_JOB = "/v1/namespaces/{namespace}/jobs/{name}"
+_LARGEST_BODY = 2 * MAX_FUNCTION_BYTES
+LONGEST_REQUEST_LINE = 2**16
+"""A log cursor holds an offset for every step."""
+
+_Query = TypeVar("_Query")
+
+
+def make_app(backend: Backend, refusal: Callable[[web.Request], str | None]) -> web.Application:
+    """`refusal` says why a caller may not use the API, or None if they may."""
+
+    async def submit(request: web.Request) -> object:
+        return await backend.submit(msgspec.json.decode(await request.read(), type=Submission))
+
+    async def prometheus(request: web.Request) -> object:
+        if request.query.get("format") == "json":
+            return backend.metrics.samples()
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=backend.metrics.render(), headers=headers)
+
+    routes: list[tuple[str, str, Callable[[web.Request], Awaitable[object]]]] = [
+        ("GET", DAEMON_ROUTE, lambda _: backend.info()),
+        ("DELETE", DAEMON_ROUTE, lambda _: backend.shut_down()),
+        ("GET", "/metrics", prometheus),
+        ("POST", "/v1/jobs", submit),
+        ("GET", "/v1/jobs", lambda request: backend.jobs(_query(request, ListQuery))),
+        ("GET", _JOB, lambda request: backend.job(_ref(request), _query(request, WatchQuery))),
+        ("DELETE", _JOB, lambda request: backend.delete(_ref(request))),
+        ("POST", f"{_JOB}/cancel", lambda request: backend.cancel(_ref(request), _query(request, CancelQuery))),
+        ("POST", f"{_JOB}/suspend", lambda request: backend.suspend(_ref(request))),
+        ("POST", f"{_JOB}/resume", lambda request: backend.resume(_ref(request))),
+        ("GET", f"{_JOB}/logs", lambda request: backend.logs(_ref(request), _query(request, LogQuery))),
+        ("GET", f"{_JOB}/events", lambda request: backend.events(_ref(request))),
+        ("GET", f"{_JOB}/why", lambda request: backend.explain(_ref(request))),
+        ("GET", f"{_JOB}/trace", lambda request: backend.trace(_ref(request))),
+        ("GET", f"{_JOB}/points", lambda request: backend.points(_ref(request))),
+    ]
+    app = web.Application(middlewares=[_gate(refusal)], client_max_size=_LARGEST_BODY)
+    for method, path, answer in routes:
+        app.router.add_route(method, path, _handler(answer))
+    return app
+
+
+def _gate(refusal: Callable[[web.Request], str | None]) -> Middleware:
+    @web.middleware
+    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if reason := refusal(request):
+            return _json(Problem(reason), 403)
+        theirs = request.headers.get(VERSION_HEADER, __version__)
+        if theirs != __version__ and request.path != DAEMON_ROUTE:
+            message = (
+                f"the daemon is version {__version__} and this client is version {theirs}; "
+                "run `shunter daemon stop` (running jobs carry on), then try again"
+            )
+            return _json(Problem(message), 503)
+        return await handler(request)
+
+    return gate
+
+
+def _handler(answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            result = await answer(request)
+        except ShunterError as error:
+            status = next((code for code, kind in ERROR_OF_STATUS.items() if isinstance(error, kind)), 500)
+            return _json(Problem(str(error)), status)
+        except msgspec.DecodeError as error:
+            return _json(Problem(f"bad request: {error}"), 400)
+        except web.HTTPRequestEntityTooLarge:
+            return _json(Problem(f"the request is larger than {_LARGEST_BODY} bytes"), 400)
+        except Exception as error:
+            _log.exception("%s %s failed", request.method, request.path)
+            return _json(Problem(f"the daemon failed ({error}); its log has the details"), 500)
+        return result if isinstance(result, web.Response) else _json(result)
+
+    return handle
+
+
+def _json(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+
+
+def _ref(request: web.Request) -> JobRef:
+    return JobRef(request.match_info["namespace"], request.match_info["name"])
+
+
+def _query(request: web.Request, kind: type[_Query]) -> _Query:
+    values: dict[str, object] = dict(request.query)
+    if "states" in values:
+        values["states"] = request.query.getall("states")
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidInputError(f"bad query: {error}") from None

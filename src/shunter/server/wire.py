@@ -1,0 +1,20 @@
+"""What the server and its clients agree on, beyond the model's types."""
+
+from msgspec import Struct
+
+from shunter.model.errors import ConflictError, InvalidInputError, NotFoundError, ShunterError, UnavailableError
+
+VERSION_HEADER = "Shunter-Version"
+DAEMON_ROUTE = "/v1/daemon"
+"""Answered to a client of any version, so that an old daemon can always be seen and stopped."""
+
+ERROR_OF_STATUS: dict[int, type[ShunterError]] = {
+    400: InvalidInputError,
+    404: NotFoundError,
+    409: ConflictError,
+    503: UnavailableError,
+}
+
+
+class Problem(Struct):
+    error: str

@@ -1,0 +1,1 @@
+"""Spans and metrics, derived from each job's transitions."""

@@ -1,0 +1,42 @@
+"""Sends finished spans where the standard `OTEL_*` variables of this process say."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from shunter.model.views import Span
+from shunter.telemetry.otel_settings import CONSOLE, uses_grpc
+from shunter.telemetry.replay import replay
+
+_BATCH = 512
+
+
+def export(spans: Sequence[Span], exporter_name: str) -> bool:
+    """Whether the exporter took them all."""
+    resource = Resource.create({SERVICE_NAME: "shunter"}).merge(OTELResourceDetector().detect())
+    provider, finished = TracerProvider(resource=resource, shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(finished))
+    replay(spans, provider)
+    exporter, ready = _exporter(exporter_name), finished.get_finished_spans()
+    batches = (ready[start : start + _BATCH] for start in range(0, len(ready), _BATCH))
+    try:
+        return all(exporter.export(batch) is SpanExportResult.SUCCESS for batch in batches)
+    finally:
+        exporter.shutdown()
+
+
+def _exporter(name: str) -> SpanExporter:
+    if name == CONSOLE:
+        return ConsoleSpanExporter(out=sys.stdout)
+    if uses_grpc(os.environ):
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
+
+        return grpc.OTLPSpanExporter()
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
+
+    return http.OTLPSpanExporter()

@@ -1,0 +1,20 @@
+"""Span ids derive from the job's uid, so that deriving a trace again never makes a second span."""
+
+import hashlib
+
+from shunter.model.job import Job
+
+
+def span_id(job: Job, *path: object) -> str:
+    key = "/".join(map(str, (job.uid, *path)))
+    return hashlib.blake2b(key.encode(), digest_size=8).hexdigest()
+
+
+def step_span_id(job: Job, attempt: int, step: str) -> str:
+    return span_id(job, attempt, "step", step)
+
+
+def traceparent(job: Job, attempt: int, step: str) -> str:
+    """The W3C header that makes a span a child of this step's."""
+    flags = "01" if job.trace.sampled else "00"
+    return f"00-{job.trace.trace_id}-{step_span_id(job, attempt, step)}-{flags}"

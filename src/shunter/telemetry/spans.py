@@ -1,0 +1,157 @@
+"""A job's trace, derived from its transitions. No variable, command line or argument goes into a span."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from shunter.model import transitions as facts
+from shunter.model.job import SETUP_STEP, Job
+from shunter.model.state import JobState, StepState
+from shunter.model.status import JobStatus, advance
+from shunter.model.views import Span, SpanStatus
+from shunter.placement.room import total
+from shunter.telemetry.ids import span_id, step_span_id
+
+_JOB_OUTCOME: dict[JobState, SpanStatus] = {
+    JobState.COMPLETE: "ok",
+    JobState.FAILED: "error",
+    JobState.CANCELLED: "cancelled",
+}
+_STEP_OUTCOME: dict[StepState, SpanStatus] = {
+    StepState.SUCCEEDED: "ok",
+    StepState.FAILED: "error",
+    StepState.STOPPED: "cancelled",
+}
+
+
+def job_spans(job: Job, transitions: Iterable[facts.Transition], now: float) -> list[Span]:
+    """Parents come before their children. A span that has ended is the same whenever it is derived."""
+    trace = _Trace(job)
+    for fact in transitions:
+        trace.follow(fact)
+    trace.end_backoff(now)
+    return list(trace.spans.values())
+
+
+class _Trace:
+    def __init__(self, job: Job) -> None:
+        self.spans: dict[str, Span] = {}
+        self._job = job
+        self._status = JobStatus()
+        self._root = span_id(job)
+        self._wait = ""
+        self._retry_at: float | None = None
+
+    def follow(self, fact: facts.Transition) -> None:
+        job, before = self._job, self._status
+        status = self._status = advance(before, fact)
+        attempt = span_id(job, status.attempt)
+        placement, stop = span_id(job, status.attempt, "placement"), span_id(job, status.attempt, "stop")
+        match fact:
+            case facts.Submitted():
+                self._open(self._root, job.trace.parent_id, "job", fact.at, self._job_attributes())
+                self._begin_wait("queue", fact.at)
+            case facts.Admitted():
+                self._end_wait(fact.at, "ok")
+                self._open(attempt, self._root, f"attempt {status.attempt}", fact.at, {})
+                self._open(placement, attempt, "placement", fact.at, _placement_attributes(fact))
+            case facts.Launched():
+                self._close(placement, fact.at, "ok")
+                for step in fact.steps:
+                    name = "prepare environment" if step == SETUP_STEP else f"replica {step}"
+                    self._open(self._step(step), attempt, name, fact.at, {"shunter.step": step})
+            case facts.StepStarted():
+                self._annotate(self._step(fact.step), {"process.pid": fact.pid})
+            case facts.StepEnded():
+                if fact.exit_code is not None:
+                    self._annotate(self._step(fact.step), {"process.exit.code": fact.exit_code})
+                blamed = status.failure.message if status.failure and status.failure.step == fact.step else ""
+                outcome = "error" if blamed else _STEP_OUTCOME[status.steps[fact.step].state]
+                self._close(self._step(fact.step), fact.at, outcome, blamed)
+            case facts.FailureSeen() | facts.StopRequested():
+                failed = status.failure.step if status.failure else None
+                if not before.stopping and set(status.live_steps()) - {failed}:
+                    self._open(stop, attempt, "stop", fact.at, {"shunter.grace_seconds": job.grace_seconds})
+            case facts.Requeued() | facts.Suspended() | facts.Finished():
+                self._close(placement, fact.at, "cancelled")
+                self._close(stop, fact.at, "ok")
+                if status.state is JobState.COMPLETE:
+                    self._close(attempt, fact.at, "ok")
+                elif status.failure:
+                    self._close(attempt, fact.at, "error", status.failure.message)
+                else:
+                    self._close(attempt, fact.at, "cancelled")
+                self._end_wait(fact.at, "ok" if isinstance(fact, facts.Requeued) else "cancelled")
+                self._rest(fact)
+
+    def end_backoff(self, now: float) -> None:
+        """A backoff ends by the clock, with no transition, and turns into a wait in the queue."""
+        if self._retry_at is not None and self._retry_at <= now:
+            self._close(self._wait, self._retry_at, "ok")
+            self._begin_wait("queue", self._retry_at)
+
+    def _rest(self, fact: facts.Requeued | facts.Suspended | facts.Finished) -> None:
+        if isinstance(fact, facts.Finished):
+            outcome = _JOB_OUTCOME[fact.state]
+            ending: dict[str, Any] = {"shunter.job.state": str(fact.state), "shunter.job.reason": fact.reason}
+            if fact.exit_code is not None:
+                ending["shunter.job.exit_code"] = fact.exit_code
+            self._annotate(self._root, ending)
+            self._close(self._root, fact.at, outcome, "" if outcome == "ok" else fact.message)
+        elif isinstance(fact, facts.Suspended):
+            self._begin_wait("suspended", fact.at)
+        else:
+            self._begin_wait("queue" if fact.retry_at is None else "backoff", fact.at)
+            self._retry_at = fact.retry_at
+
+    def _begin_wait(self, name: str, at: float) -> None:
+        self._wait, self._retry_at = span_id(self._job, name, len(self.spans)), None
+        self._open(self._wait, self._root, name, at, {"shunter.queue": self._job.queue})
+
+    def _end_wait(self, at: float, outcome: SpanStatus) -> None:
+        self.end_backoff(at)
+        self._retry_at = None
+        self._close(self._wait, at, outcome)
+
+    def _step(self, step: str) -> str:
+        return step_span_id(self._job, self._status.attempt, step)
+
+    def _open(self, key: str, parent: str | None, name: str, at: float, attributes: dict[str, Any]) -> None:
+        shared: dict[str, Any] = {"shunter.job.name": self._job.name}
+        if self._status.state.active:
+            shared["shunter.attempt"] = self._status.attempt
+        self.spans[key] = Span(
+            name=name,
+            trace_id=self._job.trace.trace_id,
+            span_id=key,
+            parent_id=parent,
+            start=at,
+            attributes=shared | attributes,
+        )
+
+    def _annotate(self, key: str, attributes: dict[str, Any]) -> None:
+        self.spans[key] = replace(self.spans[key], attributes=self.spans[key].attributes | attributes)
+
+    def _close(self, key: str, at: float, status: SpanStatus, message: str = "") -> None:
+        span = self.spans.get(key)
+        if span is not None and span.end is None:
+            self.spans[key] = replace(span, end=max(at, span.start), status=status, message=message)
+
+    def _job_attributes(self) -> dict[str, Any]:
+        job = self._job
+        return {
+            "shunter.job.uid": job.uid,
+            "shunter.namespace": job.namespace,
+            "shunter.framework": job.framework,
+            "shunter.runtime": job.runtime,
+            "shunter.queue": job.queue,
+            "shunter.priority": job.priority,
+            "shunter.nodes": job.replica_count,
+            "shunter.world_size": job.world_size,
+        }
+
+
+def _placement_attributes(fact: facts.Admitted) -> dict[str, Any]:
+    held = total(fact.plan)
+    return {"shunter.cpu": held.cpu_millis / 1000, "shunter.memory_bytes": held.memory_bytes, "shunter.gpus": held.gpus}
