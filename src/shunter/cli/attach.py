@@ -1,0 +1,100 @@
+"""Stays with a job that `run` has submitted: its output, news of it, and Ctrl-C."""
+
+import contextlib
+import signal
+import threading
+from typing import Self
+
+from shunter.cli.logs import LogPrinter
+from shunter.cli.terminal import say
+from shunter.model.errors import NotFoundError, ShunterError
+from shunter.model.state import EXIT_CANCELLED, JobState
+from shunter.model.units import format_duration
+from shunter.model.views import JobEvent, JobView
+from shunter.sdk.jobs import Jobs
+from shunter.telemetry.otel_settings import CONSOLE
+
+_NEWSWORTHY = ("Retrying", "Suspended", "Resumed")
+
+
+class Interrupts:
+    """Turns Ctrl-C into a cancel, the second into a forced one, and the third into leaving.
+
+    No exception is raised into the reader of the logs, so that nothing that the job says as it stops is lost.
+    """
+
+    def __init__(self, jobs: Jobs) -> None:
+        self.count = 0
+        self._jobs = jobs
+        self._job: JobView | None = None
+
+    def __enter__(self) -> Self:
+        self._previous = signal.signal(signal.SIGINT, self._on_interrupt)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        signal.signal(signal.SIGINT, self._previous)
+
+    def aim_at(self, job: JobView) -> None:
+        self._job = job
+        if self.count:
+            self._cancel(job, force=self.count > 1)
+
+    def _on_interrupt(self, *_: object) -> None:
+        self.count += 1
+        if self.count > 2:
+            raise KeyboardInterrupt
+        if self._job is not None:
+            # On a thread: the code that we interrupted may hold the locks that a request or a print needs.
+            threading.Thread(target=self._cancel, args=(self._job, self.count > 1), daemon=True).start()
+
+    def _cancel(self, job: JobView, force: bool) -> None:
+        with contextlib.suppress(OSError):
+            say(f"killing {job.name}" if force else f"cancelling {job.name}; press Ctrl-C again to kill it now")
+        with contextlib.suppress(ShunterError):  # The reader of the logs meets the same trouble, and reports it.
+            self._jobs.cancel(job.name, force=force)
+
+
+def attach(jobs: Jobs, job: JobView) -> int:
+    """Returns the exit code for `run`."""
+    say(f"job {job.name} " + (f"is queued: {job.message}" if job.state is JobState.QUEUED else "is starting"))
+    try:
+        _stream(jobs, job)
+        job = jobs.get(job.name)
+    except NotFoundError:
+        say(f"job {job.name} was deleted")
+        return EXIT_CANCELLED
+    except BrokenPipeError:
+        say(f"job {job.name} goes on without a reader; stop it with `shunter cancel {job.name}`")
+        raise
+    if CONSOLE in job.trace_exporters and job.trace_sampled:
+        from shunter.telemetry.exporters import export
+
+        export(jobs.trace(job.name).spans, CONSOLE)
+    if job.state is JobState.COMPLETE:
+        say(f"job {job.name} is Complete after {format_duration(job.run_seconds)}")
+    else:
+        say(f"job {job.name} is {job.state}" + (f": {job.message}" if job.state is JobState.FAILED else ""))
+    return 1 if job.exit_code is None else job.exit_code
+
+
+def _stream(jobs: Jobs, job: JobView) -> None:
+    printer, told = LogPrinter(prefixed=job.nodes > 1), job.version
+    for page in jobs.logs(job.name, None, follow=True):
+        # News of a failure follows that attempt's output and comes before the next one's.
+        news = jobs.events(job.name)[told : page.version] if page.version > told else []
+        shown = page.chunks[0].attempt if page.chunks else 0
+        earlier = [event for event in news if event.attempt < shown]
+        for event in earlier:
+            _tell(printer, event)
+        printer.show(page)
+        for event in news[len(earlier) :] if page.caught_up else ():
+            _tell(printer, event)
+        told += len(news if page.caught_up else earlier)
+    printer.finish()
+
+
+def _tell(printer: LogPrinter, event: JobEvent) -> None:
+    if event.reason in _NEWSWORTHY:
+        printer.finish()
+        say(event.message)

@@ -1,0 +1,123 @@
+"""Commands that wait for a job or change its state."""
+
+import time
+
+import click
+
+from shunter.cli.options import job_name, job_names, with_jobs, with_output
+from shunter.cli.terminal import print_json, printable
+from shunter.model.state import EXIT_TIMED_OUT, JobState
+from shunter.model.units import parse_duration
+from shunter.model.views import JobView
+from shunter.sdk.jobs import Jobs
+
+_force = click.option("--force", is_flag=True, help="Send SIGKILL at once, with no grace period.")
+_no_wait = click.option("--no-wait", is_flag=True, help="Return without waiting for the processes to end.")
+
+
+@click.command()
+@job_name()
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, and exit with 124.")
+@with_output
+@with_jobs
+def wait(jobs: Jobs, name: str, timeout: str | None, as_json: bool) -> int:
+    """Wait for a job to finish.
+
+    Exits with 0 if it is Complete and with 1 for any other end. Ctrl-C leaves the job running.
+
+    \b
+    Examples:
+      shunter wait mnist && python evaluate.py
+      shunter wait mnist --timeout 10m -o json
+    """
+    deadline = time.monotonic() + (float("inf") if timeout is None else parse_duration(timeout, "--timeout"))
+    job = jobs.get(name)
+    while not job.state.finished and time.monotonic() < deadline:
+        job = jobs.next_change(job, deadline - time.monotonic())
+    if as_json:
+        print_json(job)
+    else:
+        _tell(job)
+    return int(job.state is not JobState.COMPLETE) if job.state.finished else EXIT_TIMED_OUT
+
+
+@click.command()
+@job_names
+@_force
+@_no_wait
+@with_jobs
+def cancel(jobs: Jobs, names: tuple[str, ...], force: bool, no_wait: bool) -> None:
+    """Stop jobs for good, keeping their logs.
+
+    Every process gets SIGTERM, then SIGKILL once the job's grace period is over.
+
+    \b
+    Examples:
+      shunter cancel mnist
+      shunter cancel --force mnist cifar
+    """
+    for job in [jobs.cancel(name, force=force) for name in _waiting_first(jobs, names)]:
+        _tell(job if no_wait else jobs.settled(job))
+
+
+@click.command()
+@job_names
+@_no_wait
+@with_jobs
+def suspend(jobs: Jobs, names: tuple[str, ...], no_wait: bool) -> None:
+    """Stop jobs and free their room, until resumed.
+
+    The processes are ended as by `cancel`. To go on where it left off, a job saves to $SHUNTER_CHECKPOINT_DIR.
+
+    \b
+    Examples:
+      shunter suspend mnist
+    """
+    for job in [jobs.suspend(name) for name in _waiting_first(jobs, names)]:
+        _tell(job if no_wait else jobs.settled(job))
+
+
+@click.command()
+@job_names
+@with_jobs
+def resume(jobs: Jobs, names: tuple[str, ...]) -> None:
+    """Put suspended jobs back in the queue.
+
+    A job keeps its old place, starts as a new attempt, and spends no retry.
+
+    \b
+    Examples:
+      shunter resume mnist
+    """
+    for job in [jobs.get(name) for name in names]:
+        _tell(jobs.resume(job.name))
+
+
+@click.command()
+@job_names
+@_force
+@with_jobs
+def delete(jobs: Jobs, names: tuple[str, ...], force: bool) -> None:
+    """Remove jobs, cancelling them first.
+
+    This removes a job's record, its logs and its $SHUNTER_CHECKPOINT_DIR. Files that it wrote elsewhere stay.
+
+    \b
+    Examples:
+      shunter delete mnist
+    """
+    for job in [jobs.cancel(name, force=force) for name in _waiting_first(jobs, names)]:
+        jobs.remove(jobs.settled(job))
+        print(f"{job.name} deleted")
+
+
+def _waiting_first(jobs: Jobs, names: tuple[str, ...]) -> list[str]:
+    """Checks every name before any job is touched. In this order, none starts in room that another freed."""
+    found = [jobs.get(name) for name in dict.fromkeys(names)]
+    found.sort(key=lambda job: (job.state.active, job.priority, -job.submitted_at))
+    return [job.name for job in found]
+
+
+def _tell(job: JobView) -> None:
+    plain = job.reason in ("Succeeded", "Cancelled", "Suspended", "Starting", "Running")
+    print(printable(f"{job.name} is {job.state}" + ("" if plain else f": {job.message}")), flush=True)

@@ -1,0 +1,100 @@
+import os
+import time
+
+import click
+import msgspec
+
+from shunter import __version__
+from shunter.cli.options import with_output
+from shunter.cli.terminal import print_fields, print_json, say
+from shunter.local import starting
+from shunter.local.home import Home
+from shunter.local.settings import read_settings
+from shunter.model.resources import Resources
+from shunter.model.units import format_duration
+from shunter.model.views import DaemonInfo
+from shunter.sdk.connection import Connection, NotRunningError
+from shunter.server.wire import DAEMON_ROUTE
+
+
+@click.group()
+def daemon() -> None:
+    """Start, stop or inspect the local daemon.
+
+    You rarely need these: any command starts the daemon, and jobs keep running without it.
+
+    \b
+    Examples:
+      shunter daemon status
+      shunter daemon stop
+    """
+
+
+@daemon.command()
+@click.option("--foreground", is_flag=True, help="Stay attached and log here, as a service manager wants.")
+def start(foreground: bool) -> None:
+    """Start the daemon, unless it is running.
+
+    \b
+    Examples:
+      shunter daemon start
+    """
+    home = Home.find()
+    read_settings(home.config_file)
+    if foreground:
+        command = starting.daemon_command(home)
+        os.execv(command[0], command)
+    print(f"the daemon is running as pid {_ask(home, 'GET', start=True).pid}")
+
+
+@daemon.command()
+def stop() -> None:
+    """Stop the daemon. Running jobs carry on.
+
+    Queued jobs wait until any command starts it again, which an attached `run`, `wait` or `logs -f` does at once.
+
+    \b
+    Examples:
+      shunter daemon stop
+    """
+    home = Home.find()
+    try:
+        info = _ask(home, "DELETE")
+    except NotRunningError:
+        print("the daemon is not running")
+        return
+    starting.wait_until_stopped(home, info.pid)
+    print("the daemon has stopped" + ("; running jobs carry on" if info.in_use else ""))
+
+
+@daemon.command()
+@with_output
+def status(as_json: bool) -> None:
+    """Show the daemon. Exits with 1 if there is none.
+
+    \b
+    Examples:
+      shunter daemon status -o json
+    """
+    info = _ask(Home.find(), "GET")
+    if as_json:
+        print_json(info)
+        return
+    every_kind = Resources(1, 1, 1)
+    print_fields(
+        [
+            ("Pid", info.pid),
+            ("Version", info.version),
+            ("Up for", format_duration(time.time() - info.started_at)),
+            ("Machine", info.machine.describe(every_kind)),
+            ("In use", info.in_use.describe(every_kind)),
+            ("Socket", info.socket),
+            ("Log", info.log),
+        ]
+    )
+    if info.version != __version__:
+        say(f"this client is version {__version__}; run `shunter daemon stop` so that the daemon restarts as that")
+
+
+def _ask(home: Home, method: str, *, start: bool = False) -> DaemonInfo:
+    return msgspec.json.decode(Connection(home, say, start=start).request(method, DAEMON_ROUTE), type=DaemonInfo)

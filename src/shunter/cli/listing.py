@@ -1,0 +1,64 @@
+import time
+
+import click
+
+from shunter.cli.options import with_jobs, with_output
+from shunter.cli.terminal import print_json, print_table, say
+from shunter.model.state import JobState
+from shunter.model.units import format_duration, plural
+from shunter.model.views import JobView
+from shunter.sdk.jobs import Jobs
+
+_FINISHED_IN_A_TABLE = 20
+
+
+@click.command()
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice([str(state) for state in JobState], case_sensitive=False),
+    help="Only jobs in this state. Repeatable.",
+)
+@click.option("--runtime", metavar="NAME", help="Only jobs of this runtime.")
+@click.option("-a", "--all", "everything", is_flag=True, help="Show every finished job, as JSON always does.")
+@click.option("-A", "--all-namespaces", is_flag=True, help="Show the jobs of every namespace.")
+@with_output
+@with_jobs
+def jobs(
+    jobs: Jobs, states: tuple[str, ...], runtime: str | None, everything: bool, all_namespaces: bool, as_json: bool
+) -> None:
+    """List jobs, oldest first.
+
+    \b
+    Examples:
+      shunter jobs
+      shunter jobs --state queued --state running
+      shunter jobs -o json
+    """
+    if runtime is not None:
+        from shunter.frameworks.runtimes import find_runtime
+
+        find_runtime(runtime)
+    most_finished = None if everything or as_json else _FINISHED_IN_A_TABLE
+    found = jobs.search(runtime=runtime, states=states, most_finished=most_finished, everywhere=all_namespaces)
+    if as_json:
+        print_json(found.jobs)
+        return
+    if not found.jobs:
+        say("no job matches" if states or runtime else "no jobs yet; start one with `shunter run -- COMMAND`")
+        return
+    headings = ("NAMESPACE", "NAME", "STATE", "NODES", "PRIORITY", "RAN", "AGE", "DETAIL")
+    first = 0 if all_namespaces else 1
+    print_table(headings[first:], [_row(job)[first:] for job in found.jobs])
+    if found.left_out:
+        say(f"{plural(found.left_out, 'older finished job')} not shown; add --all")
+
+
+def _row(job: JobView) -> tuple[object, ...]:
+    ran = format_duration(job.run_seconds) if job.attempts else None
+    detail = job.title if job.reason in ("Running", "Succeeded", "Cancelled") else job.message
+    if job.state is JobState.RUNNING and job.progress_percent is not None:
+        detail = f"{job.progress_percent:.0f}%  {detail}"
+    age = format_duration(max(1, round(time.time() - job.submitted_at)))
+    return job.namespace, job.name, job.state, job.nodes, job.priority, ran, age, detail

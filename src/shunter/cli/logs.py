@@ -1,0 +1,99 @@
+import sys
+
+import click
+
+from shunter.cli.options import job_name, with_jobs, with_output
+from shunter.cli.terminal import paint, print_json, say, write_bytes
+from shunter.model.errors import InvalidInputError
+from shunter.model.views import LogPage
+from shunter.sdk.jobs import Jobs
+from shunter.sdk.lines import Line, LineSplitter, lines_of
+
+_FIRST_STEP = "node-0"
+
+
+@click.command()
+@job_name()
+@click.option("--step", metavar="STEP", help=f"Whose log: node-1, say, or setup.  [default: {_FIRST_STEP}]")
+@click.option("-a", "--all", "every_step", is_flag=True, help="Show every step, each line with its step's name.")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job has finished. Ctrl-C leaves it running.")
+@click.option(
+    "--attempt", type=click.IntRange(1, 2**31), metavar="N", help="Only this attempt, instead of all in turn."
+)
+@click.option(
+    "--tail", type=click.IntRange(0, 2**31), metavar="N", help="Begin with the latest attempt's last N lines."
+)
+@with_output
+@with_jobs
+def logs(
+    jobs: Jobs,
+    name: str,
+    step: str | None,
+    every_step: bool,
+    follow: bool,
+    attempt: int | None,
+    tail: int | None,
+    as_json: bool,
+) -> None:
+    """Print a job's output.
+
+    With -o json it is a list of lines, or with --follow one object to a line.
+
+    \b
+    Examples:
+      shunter logs mnist
+      shunter logs mnist --step node-1 --follow
+      shunter logs mnist --all --tail 20
+    """
+    if step and every_step:
+        raise InvalidInputError("--step names one step and --all asks for every step; give only one")
+    pages = jobs.logs(name, None if every_step else step or _FIRST_STEP, follow=follow, attempt=attempt, tail=tail)
+    if as_json:
+        records = ({"step": line.step, "line": str(line)} for line in lines_of(pages))
+        if not follow:
+            print_json(list(records))
+        for record in records:
+            print_json(record, one_line=True)
+        return
+    printer = LogPrinter(prefixed=every_step)
+    for page in pages:
+        printer.show(page)
+    printer.finish()
+    if not step and not every_step and (failed := jobs.get(name).failed_step) not in (None, _FIRST_STEP):
+        say(f"it was {failed} that failed; see `shunter logs {name} --step {failed}`")
+
+
+class LogPrinter:
+    """Passes one step's bytes through untouched; with several, puts the step's name before each line."""
+
+    def __init__(self, *, prefixed: bool) -> None:
+        self._splitter = LineSplitter() if prefixed else None
+        self._attempt = 0
+        self._mid_line = False
+        self._redrawing: str | None = None
+
+    def show(self, page: LogPage) -> None:
+        for chunk in page.chunks:
+            if self._splitter:
+                self._write(b"".join(map(self._render, self._splitter.feed(chunk))))
+            else:
+                cut_short = self._mid_line and chunk.attempt != self._attempt
+                self._write(b"\n" * cut_short + chunk.data)
+                self._attempt = chunk.attempt
+
+    def finish(self) -> None:
+        if self._splitter:
+            self._write(b"".join(map(self._render, self._splitter.finish())))
+        if self._mid_line and (self._splitter or sys.stdout.isatty()):
+            self._write(b"\n")
+
+    def _render(self, line: Line) -> bytes:
+        before = b"\n" if self._redrawing not in (None, line.step) else b""
+        self._redrawing = line.step if line.redrawn else None
+        prefix = paint(f"[{line.step}]", "blue").encode()
+        return before + prefix + b" " + line.text + (b"\r" if line.redrawn else b"\n")
+
+    def _write(self, data: bytes) -> None:
+        if data:
+            self._mid_line = not data.endswith(b"\n")
+            write_bytes(data)

@@ -1,0 +1,92 @@
+"""The entry point. A command's module is imported only when it is used, to keep quick commands quick."""
+
+import importlib
+import os
+import signal
+import sys
+
+import click
+
+from shunter import __version__
+from shunter.cli.terminal import say
+from shunter.model.errors import InvalidInputError, ShunterError, did_you_mean
+
+_MODULE_OF_COMMAND = {
+    "run": "run",
+    "jobs": "listing",
+    "status": "status",
+    "why": "status",
+    "logs": "logs",
+    "wait": "control",
+    "cancel": "control",
+    "suspend": "control",
+    "resume": "control",
+    "delete": "control",
+    "trace": "trace",
+    "metrics": "metrics",
+    "daemon": "daemon",
+    "completion": "completion",
+}
+_BAD_INPUT = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULE_OF_COMMAND)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _MODULE_OF_COMMAND:
+            command: click.Command = getattr(
+                importlib.import_module(f"shunter.cli.{_MODULE_OF_COMMAND[cmd_name]}"), cmd_name
+            )
+            return command
+        if ctx.resilient_parsing:
+            return None
+        hint = did_you_mean(cmd_name, _MODULE_OF_COMMAND)
+        raise InvalidInputError(f"there is no command {cmd_name!r}{hint}; `shunter --help` lists them")
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, message="shunter %(version)s")
+@click.option("--backend", hidden=True)
+@click.option("-n", "--namespace", hidden=True)
+def shunter(backend: str | None, namespace: str | None) -> None:
+    """Queue, run and trace ML training jobs.
+
+    \b
+    Examples:
+      shunter run --name mnist --nodes 2 -- python train.py
+      shunter jobs
+      shunter trace mnist
+    """
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        code = _run()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python would otherwise complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 128 + signal.SIGPIPE
+    sys.exit(code)
+
+
+def _run() -> int:
+    try:
+        return shunter.main(prog_name="shunter", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.ctx.get_help())
+        return 0
+    except click.UsageError as error:
+        help_command = f"{error.ctx.command_path if error.ctx else 'shunter'} --help"
+        say(f"{' '.join(error.format_message().split()).rstrip('.')}; see `{help_command}`")
+        return _BAD_INPUT
+    except ShunterError as error:
+        say(str(error))
+        return _BAD_INPUT if isinstance(error, ValueError) else 1
+    except click.Abort:
+        return 128 + signal.SIGINT

@@ -1,0 +1,50 @@
+from collections import defaultdict
+
+import click
+import msgspec
+
+from shunter.cli.options import job_name, with_jobs, with_output
+from shunter.cli.status import format_metric
+from shunter.cli.terminal import print_json, print_table, say, write_bytes
+from shunter.model.views import MetricPoint
+from shunter.sdk.jobs import Jobs
+
+
+@click.command()
+@job_name(required=False)
+@with_output
+@with_jobs
+def metrics(jobs: Jobs, name: str | None, as_json: bool) -> None:
+    """Show a job's reported metrics, or the daemon's own.
+
+    With no NAME, the output is in Prometheus's text format.
+
+    \b
+    Examples:
+      shunter metrics mnist
+      shunter metrics mnist -o json
+      shunter metrics
+    """
+    if name is None:
+        answer = jobs.connection.request("GET", "/metrics", {"format": "json" if as_json else None})
+        if as_json:
+            print_json(msgspec.Raw(answer))
+        else:
+            write_bytes(answer)
+        return
+    points = jobs.points(name)
+    if as_json:
+        print_json(points)
+    elif points:
+        series: dict[str, list[MetricPoint]] = defaultdict(list)
+        for point in points:
+            series[point.name].append(point)
+        print_table(("METRIC", "LATEST", "MIN", "MAX", "POINTS", "STEP"), [_summary(each) for each in series.values()])
+    else:
+        say(f"{name} has reported no metrics; in the job, call shunter.report(loss=0.3, step=10)")
+
+
+def _summary(points: list[MetricPoint]) -> tuple[object, ...]:
+    numbers = [point.value for point in points if not isinstance(point.value, str)]
+    low, high = (format_metric(min(numbers)), format_metric(max(numbers))) if numbers else (None, None)
+    return points[-1].name, format_metric(points[-1].value), low, high, len(points), points[-1].step

@@ -1,0 +1,56 @@
+"""Options and arguments that several commands share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from shunter.cli.terminal import say
+from shunter.model.errors import ShunterError
+from shunter.sdk.jobs import Jobs, open_jobs
+
+Command = Callable[..., Any]
+
+
+def with_jobs(command: Command) -> Command:
+    """Adds `--backend` and `--namespace`, and passes the command a `Jobs` for them."""
+
+    @click.option("--backend", metavar="NAME", help="Where jobs run. Only 'local' exists so far.")
+    @click.option("-n", "--namespace", metavar="NAME", help="Keeps a set of job names apart.  [default: default]")
+    @functools.wraps(command)
+    def connected(backend: str | None, namespace: str | None, **arguments: Any) -> Any:
+        before = click.get_current_context().find_root().params
+        return command(open_jobs(backend or before["backend"], namespace or before["namespace"], say), **arguments)
+
+    return connected
+
+
+def with_output(command: Command) -> Command:
+    """Adds `-o`, and passes the command `as_json`."""
+    return click.option(
+        "-o",
+        "--output",
+        "as_json",
+        type=click.Choice(["text", "json"]),
+        default="text",
+        callback=lambda _context, _parameter, value: value == "json",
+        help="The output's format.",
+    )(command)
+
+
+def job_name(*, required: bool = True) -> Callable[[Command], Command]:
+    return click.argument("name", required=required, shell_complete=_complete_name)
+
+
+def job_names(command: Command) -> Command:
+    return click.argument("names", metavar="NAME...", nargs=-1, required=True, shell_complete=_complete_name)(command)
+
+
+def _complete_name(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    """Pressing Tab never starts a daemon."""
+    try:
+        jobs: Jobs = open_jobs(context.params.get("backend"), context.params.get("namespace"), say, start=False)
+        return [job.name for job in jobs.search(most_finished=500).jobs if job.name.startswith(typed)]
+    except ShunterError:
+        return []

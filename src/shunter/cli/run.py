@@ -1,0 +1,106 @@
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from shunter.cli.attach import Interrupts, attach
+from shunter.cli.options import Command, with_jobs
+from shunter.cli.terminal import say
+from shunter.frameworks.runtimes import RUNTIMES
+from shunter.model.errors import InvalidInputError
+from shunter.model.job import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE
+from shunter.model.resources import Resources
+from shunter.model.units import parse_count, parse_cpu, parse_duration, parse_memory
+from shunter.sdk.jobs import Jobs
+from shunter.sdk.submitting import IMAGE_NOTE, JobRequest, parse_priority, submit
+
+
+def _parsed(
+    flag: str, name: str, parse: Any, metavar: str, help: str, default: str | None = None, **limits: Any
+) -> Callable[[Command], Command]:
+    def callback(context: click.Context, _: click.Parameter, value: str | None) -> object:
+        return None if value is None or context.resilient_parsing else parse(value, flag, **limits)
+
+    return click.option(flag, name, metavar=metavar, callback=callback, default=default, show_default=True, help=help)
+
+
+@click.command(context_settings={"allow_interspersed_args": False}, options_metavar="[OPTIONS] --")
+@click.option("--name", metavar="NAME", help="The job's name, instead of a generated one.")
+@_parsed("--nodes", "nodes", parse_count, "N", "Replicas, which all start together.", "1", least=1)
+@_parsed("--procs-per-node", "processes", parse_count, "N", "Processes on each node.", least=1)
+@click.option(
+    "--runtime",
+    metavar="NAME",
+    shell_complete=lambda _context, _parameter, typed: [name for name in RUNTIMES if name.startswith(typed)],
+    help=f"Whose variables the processes get: {', '.join(RUNTIMES)}.",
+)
+@_parsed("--cpu", "cpu", parse_cpu, "QUANTITY", "Cores for each node, such as 4 or 500m.")
+@_parsed("--memory", "memory", parse_memory, "QUANTITY", "Memory for each node, such as 8Gi.")
+@_parsed("--gpus", "gpus", parse_count, "N", "Whole cards for each node.")
+@click.option("--queue", metavar="NAME", default=DEFAULT_QUEUE, show_default=True, help="The queue to wait in.")
+@_parsed("--priority", "priority", parse_priority, "N", "Higher starts first.", "0")
+@_parsed("--retries", "retries", parse_count, "N", "How often to start the gang again after a failure.", "0")
+@_parsed("--timeout", "timeout_seconds", parse_duration, "DURATION", "The longest it may run in all, such as 2h.")
+@_parsed(
+    "--grace",
+    "grace_seconds",
+    parse_duration,
+    "DURATION",
+    "The time between SIGTERM and SIGKILL.",
+    f"{DEFAULT_GRACE_SECONDS:g}s",
+    allow_zero=True,
+)
+@click.option("-e", "--env", metavar="K=V", multiple=True, help="Set a variable, on top of your own. Repeatable.")
+@click.option(
+    "--own-launcher/--no-own-launcher",
+    default=None,
+    help="Whether COMMAND starts each node's processes itself, as torchrun does.  [default: detected]",
+)
+@click.option("--image", metavar="IMAGE", help="Not used by the local backend.")
+@click.option("-d", "--detach", is_flag=True, help="Print the job's name and return.")
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+@with_jobs
+def run(
+    jobs: Jobs,
+    cpu: int | None,
+    memory: int | None,
+    gpus: int | None,
+    env: tuple[str, ...],
+    image: str | None,
+    detach: bool,
+    **settings: Any,
+) -> int:
+    """Queue a command and stream its output.
+
+    It runs in this directory and environment, and `run` exits with its exit code: 130 if it was cancelled, 124
+    if it timed out. Ctrl-C cancels it, and a second Ctrl-C skips the grace period. Closing the terminal or
+    logging out leaves it running.
+
+    \b
+    Examples:
+      shunter run -- python train.py --lr 0.1
+      shunter run --nodes 2 --procs-per-node 4 --gpus 4 -- torchrun train.py
+      shunter run --name mnist --retries 2 --timeout 2h --detach -- python train.py
+    """
+    if not settings["command"]:
+        raise InvalidInputError(
+            "there is nothing to run; put the command after --, as in `shunter run -- python train.py`"
+        )
+    request = JobRequest(resources=Resources(cpu or 0, memory or 0, gpus or 0), env=_variables(env), **settings)
+    # From before the submit, so that no Ctrl-C can fall between the job's birth and our knowing its name.
+    with Interrupts(jobs) as interrupts:
+        job = submit(jobs, request, None, say)
+        interrupts.aim_at(job)
+        if image:
+            say(IMAGE_NOTE)
+        if detach and not interrupts.count:
+            print(job.name)
+            return 0
+        return attach(jobs, job)
+
+
+def _variables(settings: tuple[str, ...]) -> dict[str, str]:
+    for setting in settings:
+        if "=" not in setting:
+            raise InvalidInputError(f"--env {setting!r} has no value; write --env {setting}=VALUE")
+    return {name: value for name, _, value in (setting.partition("=") for setting in settings)}

@@ -1,0 +1,93 @@
+import time
+
+import click
+import msgspec
+
+from shunter.cli.options import job_name, with_jobs, with_output
+from shunter.cli.terminal import print_fields, print_json, print_table, printable
+from shunter.model.units import format_duration
+from shunter.model.views import JobView, MetricValue
+from shunter.sdk.jobs import Jobs
+
+
+@click.command()
+@job_name()
+@click.option("--events", "with_events", is_flag=True, help="Also list all that has happened to the job.")
+@with_output
+@with_jobs
+def status(jobs: Jobs, name: str, with_events: bool, as_json: bool) -> None:
+    """Show a job and its replicas.
+
+    \b
+    Examples:
+      shunter status mnist
+      shunter status mnist --events
+      shunter status mnist -o json
+    """
+    job = jobs.get(name)
+    events = jobs.events(name) if with_events else []
+    if as_json:
+        print_json(msgspec.to_builtins(job) | {"events": events} if with_events else job)
+        return
+    _print_summary(job)
+    print()
+    rows = [(each.step, each.state, each.node, each.pid, each.exit_code, ",".join(each.gpus)) for each in job.replicas]
+    print_table(("STEP", "STATE", "NODE", "PID", "EXIT", "GPUS"), rows)
+    if events:
+        print()
+        print_table(("TIME", "EVENT", "DETAIL"), [(_clock(each.time), each.reason, each.message) for each in events])
+
+
+@click.command()
+@job_name()
+@with_output
+@with_jobs
+def why(jobs: Jobs, name: str, as_json: bool) -> None:
+    """Say why a job is waiting, or how it ended.
+
+    \b
+    Examples:
+      shunter why mnist
+      shunter why mnist -o json
+    """
+    explanation = jobs.explain(name)
+    if as_json:
+        print_json(explanation)
+    else:
+        print(*map(printable, str(explanation).split("\n")), sep="\n")
+
+
+def format_metric(value: MetricValue) -> str:
+    return value if isinstance(value, str) else f"{value:.6g}"
+
+
+def _print_summary(job: JobView) -> None:
+    size = f"{job.nodes}" + (f", with {job.procs_per_node} processes each" if job.procs_per_node > 1 else "")
+    progress = [] if job.progress_percent is None else [f"{job.progress_percent:.0f}%"]
+    if job.estimated_remaining_seconds:
+        progress.append(f"about {format_duration(job.estimated_remaining_seconds)} left")
+    print_fields(
+        [
+            ("Name", job.name),
+            ("State", job.state),
+            ("Reason", job.message),
+            ("Exit code", job.exit_code),
+            ("Runs", job.title),
+            ("Runtime", job.runtime),
+            ("Nodes", size),
+            ("Per node", job.resources_per_node.describe()),
+            ("Queue", f"{job.queue}, priority {job.priority}"),
+            ("Attempts", f"{job.attempts}" + (f" (retries allowed: {job.retries})" if job.retries else "")),
+            ("Submitted", _clock(job.submitted_at)),
+            ("Ran for", format_duration(job.run_seconds) if job.attempts else None),
+            ("Progress", ", ".join(progress)),
+            ("Metrics", "  ".join(f"{name}={format_metric(value)}" for name, value in job.metrics.items())),
+            ("Labels", "  ".join(f"{key}={value}" for key, value in job.labels.items())),
+            ("Checkpoints", job.checkpoint_dir if job.attempts else None),
+            ("Trace", job.trace_id),
+        ]
+    )
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

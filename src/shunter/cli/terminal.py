@@ -1,0 +1,88 @@
+"""Writing for people and for scripts. Data goes to standard output, and remarks to standard error."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+_COLOUR_OF_STATE = {
+    "Queued": "yellow",
+    "Starting": "cyan",
+    "Running": "cyan",
+    "Suspended": "magenta",
+    "Complete": "green",
+    "Succeeded": "green",
+    "Failed": "red",
+}
+_GAP = "  "
+_NARROWEST_LAST_COLUMN = 20
+
+
+def say(message: str) -> None:
+    click.echo(f"shunter: {printable(message)}", err=True)
+
+
+def print_json(value: object, *, one_line: bool = False) -> None:
+    data = msgspec.json.encode(value)
+    write_bytes((data if one_line else msgspec.json.format(data)) + b"\n")
+
+
+def write_bytes(data: bytes) -> None:
+    # Under PYTHONUNBUFFERED the stream is raw, and may take only a part.
+    rest = memoryview(data)
+    while rest:
+        rest = rest[sys.stdout.buffer.write(rest) or 0 :]
+    sys.stdout.buffer.flush()
+
+
+def printable(text: str) -> str:
+    """Users' text on one line, with nothing in it that a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def paint(text: str, colour: str | None = None, *, bold: bool = False) -> str:
+    if (colour or bold) and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        return click.style(text, fg=colour, bold=bold or None)
+    return text
+
+
+def paint_state(text: str) -> str:
+    return paint(text, _COLOUR_OF_STATE.get(text.strip()))
+
+
+def width() -> int | None:
+    """The terminal's, or None when the output goes elsewhere and nothing should be cut."""
+    try:
+        return os.get_terminal_size(sys.stdout.fileno()).columns or None
+    except (OSError, ValueError):
+        return None
+
+
+def shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """The last column is cut to fit the terminal. A column headed STATE is coloured."""
+    cells = [list(headings), *([printable("-" if cell in (None, "") else str(cell)) for cell in row] for row in rows)]
+    widths = [max(len(row[column]) for row in cells) for column in range(len(headings) - 1)]
+    room = max((width() or sys.maxsize) - sum(widths) - len(_GAP) * len(widths), _NARROWEST_LAST_COLUMN)
+    lines = []
+    for row in cells:
+        padded = [cell.ljust(size) for cell, size in zip(row, widths, strict=False)] + [shorten(row[-1], room)]
+        if "STATE" in headings:
+            padded[headings.index("STATE")] = paint_state(padded[headings.index("STATE")])
+        lines.append(_GAP.join(padded))
+    print(paint(lines[0], bold=True), *lines[1:], sep="\n")
+
+
+def print_fields(fields: Sequence[tuple[str, object]]) -> None:
+    """Labelled values, leaving out those that are None or empty."""
+    shown = [(f"{label}:", printable(str(value))) for label, value in fields if value not in (None, "")]
+    size = max(len(label) for label, _ in shown)
+    for label, value in shown:
+        print(f"{label:{size}}{_GAP}{paint_state(value) if label == 'State:' else value}")

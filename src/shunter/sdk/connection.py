@@ -1,0 +1,98 @@
+"""Requests to the local daemon, which is started when it is not there.
+
+This speaks just enough HTTP for our own server: importing `http.client` would cost a quick command a third
+of its time.
+"""
+
+import os
+import socket
+from collections.abc import Callable, Mapping
+from urllib.parse import urlencode
+
+import msgspec
+
+from shunter import __version__
+from shunter.local import sockets
+from shunter.local.home import Home
+from shunter.model.errors import InvalidInputError, UnavailableError
+from shunter.server.wire import ERROR_OF_STATUS, VERSION_HEADER, Problem
+
+_TRIES = 8
+_ANSWER_SECONDS = 120
+
+
+class NotRunningError(UnavailableError):
+    """No daemon is running, and this connection may not start one."""
+
+
+class Connection:
+    """Holds no socket between requests, so threads and forks may share it.
+
+    Every request is safe to repeat, and is repeated if the daemon dies before it has answered.
+    """
+
+    def __init__(self, home: Home, notify: Callable[[str], None], *, start: bool = True) -> None:
+        self.home = home
+        self._notify = notify
+        self._start = start
+
+    def request(self, method: str, path: str, query: Mapping[str, object] | None = None, body: bytes = b"") -> bytes:
+        if given := {name: value for name, value in (query or {}).items() if value is not None}:
+            path += "?" + urlencode(given, doseq=True)
+        head = f"{method} {path} HTTP/1.0\r\n{VERSION_HEADER}: {__version__}\r\nContent-Length: {len(body)}\r\n\r\n"
+        for _ in range(_TRIES):
+            if answer := self._exchange(head.encode() + body):
+                break
+        else:
+            raise UnavailableError(f"the daemon keeps closing the connection; see {self.home.daemon_log}")
+        status, payload = answer
+        if status == 200:
+            return payload
+        try:
+            message = msgspec.json.decode(payload, type=Problem).error
+        except msgspec.DecodeError:
+            message = f"the daemon answered {status}; see {self.home.daemon_log}"
+        raise ERROR_OF_STATUS.get(status, UnavailableError)(message)
+
+    def _exchange(self, request: bytes) -> tuple[int, bytes] | None:
+        """None if the connection broke."""
+        try:
+            with self._connect() as connection, connection.makefile("rb") as answer:
+                connection.settimeout(_ANSWER_SECONDS)
+                connection.sendall(request)
+                status_line, length = answer.readline(), None
+                while (line := answer.readline()).strip():
+                    name, _, value = line.partition(b":")
+                    if name.lower() == b"content-length":
+                        length = int(value) if line.endswith(b"\n") else None
+                payload = answer.read(length)
+        except ConnectionError:
+            return None
+        except TimeoutError:
+            raise UnavailableError(
+                f"the daemon did not answer within {_ANSWER_SECONDS}s; its pid is in {self.home.daemon_lock}, "
+                "and killing it is safe for jobs"
+            ) from None
+        return (int(status_line.split()[1]), payload) if len(payload) == length else None
+
+    def _connect(self) -> socket.socket:
+        foreign = InvalidInputError(f"{self.home.state} belongs to another user; set SHUNTER_HOME to your own folder")
+        try:
+            connection = sockets.connect(self.home.socket)
+        except PermissionError:
+            raise foreign from None
+        if connection is None:
+            if not self._start:
+                raise NotRunningError("the daemon is not running; any command that needs it will start it")
+            from shunter.local.starting import start_daemon
+
+            for note in start_daemon(self.home):
+                self._notify(note)
+            connection = sockets.connect(self.home.socket)
+        if connection is None:
+            raise ConnectionRefusedError
+        # A submission holds the caller's environment, which must not reach someone else's process.
+        if sockets.peer_uid(connection) != os.getuid():
+            connection.close()
+            raise foreign
+        return connection

@@ -1,0 +1,63 @@
+"""Turns log chunks into lines."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from shunter.model.views import LogChunk, LogPage
+
+_LONGEST_LINE = 2**20
+_LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r+)")
+
+
+class Line(NamedTuple):
+    step: str
+    text: bytes
+    redrawn: bool = False
+    """It ended with a carriage return alone, as each frame of a progress bar does."""
+
+    def __str__(self) -> str:
+        return self.text.decode(errors="replace")
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._attempt = 0
+        self._unfinished: dict[str, bytes] = {}
+        self._after_return: set[str] = set()
+
+    def feed(self, chunk: LogChunk) -> Iterator[Line]:
+        if chunk.attempt != self._attempt:
+            yield from self.finish()
+            self._attempt = chunk.attempt
+        step = chunk.step
+        data = self._unfinished.pop(step, b"") + chunk.data
+        whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        for text, ending in _LINE.findall(data, 0, whole):
+            redrawn = not ending.endswith(b"\n")
+            # An empty line after a carriage return is the other half of a CRLF that a chunk's edge split.
+            if text or not (redrawn or step in self._after_return):
+                yield Line(step, text, redrawn)
+            if redrawn:
+                self._after_return.add(step)
+            else:
+                self._after_return.discard(step)
+        if len(data) - whole > _LONGEST_LINE:
+            yield Line(step, data[whole:])
+        elif whole < len(data):
+            self._unfinished[step] = data[whole:]
+
+    def finish(self) -> list[Line]:
+        """The lines that have no ending."""
+        lines = [Line(step, text) for step, text in self._unfinished.items()]
+        self._unfinished.clear()
+        self._after_return.clear()
+        return lines
+
+
+def lines_of(pages: Iterable[LogPage]) -> Iterator[Line]:
+    splitter = LineSplitter()
+    for page in pages:
+        for chunk in page.chunks:
+            yield from splitter.feed(chunk)
+    yield from splitter.finish()

@@ -1,0 +1,1 @@
+"""Turns a function and all that it uses into data."""

@@ -1,0 +1,324 @@
+"""A pickler that ships the user's code as source, so that the job's Python may be another version.
+
+Data is pickled, and installed code goes by name. A function of the user's goes as its text, with the present
+values of the globals and closure variables that it reads. A class, or a function under a library's decorator,
+goes as the statement that made it, which the job runs again. `shunter.injob.rebuild` is the other half.
+"""
+
+import __future__
+
+import builtins
+import enum
+import functools
+import io
+import marshal
+import pickle
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from shunter.injob import rebuild
+from shunter.sdk.shipping import modules, names, statements
+from shunter.sdk.shipping.source import Located, first_line, locate_function
+from shunter.sdk.shipping.statements import Statement
+
+PROTOCOL = 4
+_LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
+_FUNCTION_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+)
+
+Globals = dict[str, Any]
+
+
+class _Call:
+    """Loads as `function(*arguments)`. `on_pickle` runs when the pickler gets here."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object, on_pickle: Any = None) -> None:
+        self.reduction = (function, arguments)
+        self.on_pickle = on_pickle
+
+
+class _Scope:
+    """Globals here, and the namespace that stands for them in the job."""
+
+    def __init__(self, values: Globals, namespace: _Call) -> None:
+        self.values = values
+        self.namespace = namespace
+        self.bound: set[str] = set()
+
+    @functools.cached_property
+    def from_imports(self) -> dict[str, tuple[str, str]]:
+        return statements.from_imports(self.values)
+
+
+class Packer(pickle.Pickler):
+    """`home` is a module to take apart like `__main__`, instead of shipping it whole."""
+
+    def __init__(self, home: str | None) -> None:
+        self._output = io.BytesIO()
+        super().__init__(self._output, PROTOCOL)
+        self.trail: list[str] = []
+        """The names that lead to what is being pickled."""
+        self.imports: set[str] = set()
+        self.partial_modules: dict[str, Globals] = {}
+        self.lines: dict[str, list[str]] = {}
+        self._deferred: list[_Call] = []
+        self._home = home
+        self._scopes: dict[int, _Scope] = {}
+        self._cells: dict[int, _Call] = {}
+        self._defining: Counter[int] = Counter()
+
+    def pack(self, value: object) -> bytes:
+        """A pickle of `(value, effects)`."""
+        self.dump((value, self._deferred))  # The list grows while the value is pickled.
+        return self._output.getvalue()
+
+    def named(self, name: str, value: object, namespace: object = None) -> _Call:
+        """Loads as `value`, bound to `name` in the namespace if there is one."""
+        leave = _Call(rebuild.discard, on_pickle=self.trail.pop)
+        enter = functools.partial(self.trail.append, name)
+        return _Call(rebuild.bind, namespace or {}, name, value, leave, on_pickle=enter)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, _Call):
+            if obj.on_pickle:
+                obj.on_pickle()
+            return obj.reduction
+        if isinstance(obj, ModuleType):
+            return self._module(obj).reduction
+        if isinstance(obj, type):
+            return self._class(obj)
+        if callable(obj) and (reduction := self._decorated(obj)):
+            return reduction
+        if isinstance(obj, FunctionType):
+            return self._function(obj)
+        if type(obj).__module__ == "typing" and self._is_apart(values := _globals_of(obj)):
+            statement = statements.assignment(obj, values)  # A TypeVar or the like, which pickles by name.
+            return self._statement(obj, statement, values) if statement else NotImplemented
+        return NotImplemented
+
+    def _is_apart(self, values: Globals) -> bool:
+        """Whether code with these globals ships piece by piece, because the job cannot or need not import it."""
+        name = values.get("__name__", "")
+        return name in ("__main__", self._home) or values is not getattr(sys.modules.get(name), "__dict__", None)
+
+    def _scope(self, values: Globals) -> _Scope:
+        if id(values) not in self._scopes:
+            name = values.get("__name__") or "__shipped__"
+            private = name in self.partial_modules or (
+                name != self._home and name != "__main__" and name in sys.modules
+            )
+            if not private:
+                kept = {key: values[key] for key in ("__file__",) if key in values}
+                kept |= {"__path__": list(values["__path__"])} if "__path__" in values else {}
+                self.partial_modules[name] = kept | {"__package__": values.get("__package__")}
+            self._scopes[id(values)] = _Scope(values, _Call(rebuild.namespace_of, name, private))
+        return self._scopes[id(values)]
+
+    def _module(self, module: ModuleType, words: Iterable[str] = ()) -> _Call:
+        name = module.__name__
+        if sys.modules.get(name) is not module:
+            raise pickle.PicklingError(f"the module {name} cannot be imported by its name")
+        # After `import a.b` only `a` is a global, and importing `a` alone may not bring `b`.
+        submodules = [name]
+        for parent in submodules:
+            submodules += (f"{parent}.{word}" for word in sorted(words) if f"{parent}.{word}" in sys.modules)
+        self.imports.update(submodules)
+        return _Call(rebuild.imported, name, None, tuple(submodules[1:]))
+
+    def _by_name(self, obj: type | FunctionType) -> Any:
+        module = obj.__module__
+        self.imports.add(module)
+        # Private modules move between versions: `pathlib.Path` is in `pathlib._local` on 3.13 alone.
+        public = module.partition("._")[0]
+        if public != module and getattr(sys.modules.get(public), obj.__qualname__, None) is obj:
+            return rebuild.imported, (public, obj.__qualname__)
+        return NotImplemented
+
+    def _class(self, cls: type) -> Any:
+        values = statements.globals_of_class(cls)
+        is_local = "<locals>" in cls.__qualname__
+        if values is None or not (is_local or self._is_apart(values)):
+            return self._by_name(cls)
+        if not is_local and (owner := _owner(cls, values)):
+            return getattr, (owner, cls.__name__)
+        statement = statements.class_statement(cls, values)
+        if statement is None:
+            raise pickle.PicklingError(f"the source of class {cls.__name__} is missing, or has changed since it ran")
+        return self._statement(cls, statement, values, {"__qualname__": cls.__qualname__} | _class_data(cls))
+
+    def _decorated(self, wrapper: object) -> Any:
+        *outer, inner = statements.wrapped_layers(wrapper)
+        if not outer or not isinstance(inner, FunctionType) or not self._is_apart(inner.__globals__):
+            return None
+        if all(isinstance(layer, FunctionType) and self._is_apart(layer.__globals__) for layer in outer):
+            return None  # The user's own decorators are closures like any other.
+        values = inner.__globals__
+        if "<locals>" not in inner.__qualname__ and (owner := _owner(wrapper, values)):
+            return getattr, (owner, inner.__name__)
+        statement = statements.decorated_def(wrapper, inner) or statements.assignment(wrapper, values)
+        return statement and self._statement(wrapper, statement, values)
+
+    def _function(self, function: FunctionType) -> Any:
+        values, code = function.__globals__, function.__code__
+        apart = self._is_apart(values)
+        claimed = _globals_of(function)
+        if not apart and not self._is_apart(claimed) and _find(claimed, function.__qualname__) is function:
+            return self._by_name(function)
+        if owner := _owner(function, values):
+            return getattr, (owner, function.__name__)
+
+        if located := locate_function(code, values):
+            text, line = located.text(code.co_freevars)
+            source = (text, code.co_filename, line, code.co_flags & _LAZY_ANNOTATIONS, code.co_name)
+            with warnings.catch_warnings(action="ignore"):
+                shipped_code, code = _Call(rebuild.compiled, *source), rebuild.compiled(*source)
+        else:
+            shipped_code = _Call(rebuild.unmarshalled, marshal.dumps(code), sys.version_info[:2], code.co_name)
+
+        cells, effects = {}, []
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._cells:
+                self._cells[id(cell)] = _Call(rebuild.cell)
+                effects += self._fill(name, cell)
+            cells[name] = self._cells[id(cell)]
+        if apart:
+            scope = self._scope(values)
+            namespace = scope.namespace
+            effects += self._bindings(scope, names.globals_read(code), code, again=False)
+            self._note(located, code, values)
+        else:
+            namespace = _Call(vars, sys.modules[values["__name__"]])
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+        state = (effects, attributes)
+        return rebuild.function, (shipped_code, namespace, cells), state, None, None, rebuild.set_attributes
+
+    def _fill(self, name: str, cell: CellType) -> list[_Call]:
+        try:
+            contents = cell.cell_contents
+        except ValueError:
+            return []
+        return [_Call(rebuild.fill_cell, self._cells[id(cell)], self.named(name, contents))]
+
+    def _statement(self, made: object, statement: Statement, values: Globals, attributes: Globals | None = None) -> Any:
+        self._defining[id(made)] += 1
+        if self._defining[id(made)] > 2:  # Twice is normal: a base class whose methods name its subclass.
+            raise pickle.PicklingError(f"the definition of {statement.name} needs a value that was made from it")
+        if values.get(statement.name) is made and self._is_apart(values) and not statement.enclosing:
+            scope = self._scope(values)
+        else:
+            # Running it among the module's globals would overwrite whatever has its name now.
+            private = _Call(rebuild.namespace_of, values.get("__name__", ""), True)
+            scope = _Scope(values | statement.enclosing, private)
+            scope.bound.add(statement.name)
+
+        text, line = statement.located.text()
+        flags = _LAZY_ANNOTATIONS if values.get("annotations") is __future__.annotations else 0
+        with warnings.catch_warnings(action="ignore"):
+            code = compile(text, "<statement>", "exec", flags, dont_inherit=True)
+            annotated = compile(text, "<statement>", "exec", dont_inherit=True) if attributes else code
+        needed = names.globals_read_at_once(code)
+        missing = [name for name in needed if name not in scope.values and not hasattr(builtins, name)]
+        if missing and "<locals>" in getattr(made, "__qualname__", ""):
+            raise pickle.PicklingError(f"{statement.name} is defined in a function, from its local {missing[0]!r}")
+        # dataclasses and pydantic look up the names in annotations even when those are not evaluated.
+        needed += [
+            name
+            for name in names.globals_read_at_once(annotated)
+            if name not in needed and not self._is_apart(_globals_of(scope.values.get(name)))
+        ]
+        before = self._bindings(scope, needed, code, again=True)
+        done = _Call(rebuild.discard, on_pickle=lambda: self._defining.subtract([id(made)]))
+        after = self._bindings(scope, names.globals_read(annotated), code, again=False)
+        self._note(statement.located, code, values)
+        source = (text, statement.located.source.filename, line, flags)
+        arguments = (id(made), source, statement.name, scope.namespace, before, done)
+        return rebuild.executed, arguments, (after, attributes or {}), None, None, rebuild.set_attributes
+
+    def _bindings(self, scope: _Scope, wanted: list[str], code: CodeType, *, again: bool) -> list[_Call]:
+        """What gives these globals their values in the job. `again`: even if that is already under way."""
+        bindings = []
+        for name in wanted:
+            if name not in scope.values:
+                continue  # A builtin, or a name that the code expects to be missing or sets itself.
+            value = scope.values[name]
+            if isinstance(value, ModuleType):
+                value = self._module(value, names.all_words(code))
+            elif name in scope.bound and not again:
+                continue
+            elif origin := self._origin(scope, name):
+                self.imports.add(origin[0])
+                value = _Call(rebuild.imported, *origin)
+            elif self._is_registry(value):
+                # The class being defined is in it, and may need it to exist first. So bind, then fill.
+                bindings.append(self.named(name, _Call(type(value)), scope.namespace))
+                self._deferred.append(self.named(name, value, scope.namespace))
+                scope.bound.add(name)
+                continue
+            scope.bound.add(name)
+            bindings.append(self.named(name, value, scope.namespace))
+        return bindings
+
+    def _origin(self, scope: _Scope, name: str) -> tuple[str, str] | None:
+        """Where to import a global from. A copy of `os.environ` or of `random.shuffle` would not be the same."""
+        value, origin = scope.values[name], scope.from_imports.get(name)
+        if origin is None or origin[0].startswith("shunter") or origin[0] in ("__main__", self._home):
+            return None
+        # The user's own data goes by value, since they may have changed it after importing it.
+        return origin if callable(value) or not modules.is_users_own(origin[0]) else None
+
+    def _is_registry(self, value: object) -> bool:
+        items = value.values() if type(value) is dict else value if type(value) in (list, set) else ()
+        return self._defining.total() > 0 and any(self._defining[id(item)] for item in items)  # type: ignore[attr-defined]
+
+    def _note(self, located: Located | None, code: CodeType, values: Globals) -> None:
+        """Keep what the job needs besides the pickle: the modules that the code imports, and its lines."""
+        for level, module, attributes in names.imports_made(code):
+            self.imports.update(modules.absolute_imports(level, module, attributes, values.get("__package__")))
+        if located:
+            source, rows = located.source, slice(first_line(located.node) - 1, located.node.end_lineno)
+            self.lines.setdefault(source.filename, ["\n"] * len(source.lines))[rows] = source.lines[rows]
+
+
+def _globals_of(obj: object) -> Globals:
+    """Of the module that the object says it is from; the builtins' if it names none."""
+    name = getattr(obj, "__module__", None)
+    return vars(sys.modules.get(name if isinstance(name, str) else "") or builtins)
+
+
+def _find(values: Globals, qualified_name: str) -> object:
+    first, *rest = qualified_name.split(".")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), rest, values.get(first))
+
+
+def _owner(obj: object, values: Globals) -> type | None:
+    """The class of which this is a member."""
+    path, _, name = getattr(obj, "__qualname__", "").rpartition(".")
+    owner = _find(values, path)
+    return owner if isinstance(owner, type) and getattr(owner, name, None) is obj else None
+
+
+def _class_data(cls: type) -> Globals:
+    """Attributes as they are now, since `Config.lr = 0.1` often follows the class statement."""
+    data: Globals = {}
+    if isinstance(cls, enum.EnumType):
+        return data
+    for name, value in vars(cls).items():
+        if name.startswith("_") or isinstance(value, type) or hasattr(type(value), "__get__"):
+            continue
+        try:
+            pickle.dumps(value, PROTOCOL)
+        except Exception:
+            continue  # The class body will make it again.
+        data[name] = value
+    return data

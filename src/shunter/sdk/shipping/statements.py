@@ -1,0 +1,130 @@
+"""Finds the statement that made an object which cannot be rebuilt from its parts, such as a class."""
+
+import ast
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NamedTuple, TypeGuard
+
+from shunter.sdk.shipping.modules import absolute_imports
+from shunter.sdk.shipping.source import Located, first_line, locate_function, sources_of
+
+
+class Statement(NamedTuple):
+    located: Located
+    name: str
+    enclosing: dict[str, object]
+    """What it can see that is not a global of its module, or no longer is."""
+
+
+def globals_of_class(cls: type) -> dict[str, Any] | None:
+    """Its methods know best: a script run by a profiler says `__main__` without being that module."""
+    for method in _methods(cls):
+        if method.__globals__.get("__name__") == cls.__module__ and method.__code__.co_filename != "<string>":
+            return method.__globals__
+    return getattr(sys.modules.get(cls.__module__), "__dict__", None)
+
+
+def class_statement(cls: type, module_globals: dict[str, Any]) -> Statement | None:
+    methods = [method for method in _methods(cls) if method.__globals__ is module_globals]
+    enclosing: dict[str, object] = {}
+    for method in methods:
+        enclosing |= closure_of(method)
+    enclosing.pop("__class__", None)
+    for base in cls.__bases__:
+        if module_globals.get(base.__name__, cls) is cls or "<locals>" in base.__qualname__:
+            enclosing[base.__name__] = base
+    written = [method for method in methods if method.__code__.co_qualname.startswith(cls.__qualname__ + ".")]
+    if written:
+        places = [locate_function(method.__code__, module_globals) for method in written]
+        if places[0] is None or None in places:
+            return None
+        source, line = places[0].source, first_line(places[0].node)
+        for node in ast.walk(source.tree):
+            if _defines(node, cls.__name__) and node.lineno <= line <= (node.end_lineno or 0):
+                return Statement(Located(source, node), cls.__name__, enclosing)
+    owner = cls.__qualname__.rpartition(".<locals>.")[0].rpartition(".")[2]
+    for source in sources_of(module_globals):
+        bodies = [node.body for node in ast.walk(source.tree) if owner and getattr(node, "name", "") == owner]  # type: ignore[attr-defined]
+        nearby = [node for body in bodies for statement in body for node in ast.walk(statement)]
+        for node in reversed(nearby) if owner else source.module_statements():
+            if _defines(node, cls.__name__):
+                return Statement(Located(source, node), cls.__name__, enclosing)
+    return assignment(cls, module_globals)
+
+
+def decorated_def(wrapper: object, function: FunctionType) -> Statement | None:
+    """The `def` whose decorators made `wrapper` out of `function`."""
+    located = locate_function(function.__code__, function.__globals__)
+    if located is None or not getattr(located.node, "decorator_list", None):
+        return None
+    name = function.__code__.co_name
+    is_local = "<locals>" in function.__code__.co_qualname
+    if not is_local and function.__globals__.get(name) is not wrapper:
+        return None
+    return Statement(located, name, closure_of(function))
+
+
+def assignment(value: object, module_globals: dict[str, Any]) -> Statement | None:
+    """A statement such as `Point = namedtuple(...)`."""
+    names = {name for name, bound in module_globals.items() if bound is value}
+    for source in sources_of(module_globals):
+        for node in source.module_statements():
+            if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+                target = node.targets[0]
+                if isinstance(target, ast.Name) and target.id in names:
+                    return Statement(Located(source, node), target.id, {})
+            elif type(node).__name__ == "TypeAlias" and (alias := node.name.id) in names:  # type: ignore[attr-defined]
+                return Statement(Located(source, node), alias, {})
+    return None
+
+
+def from_imports(module_globals: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """The module and attribute of each global that still is what `from ... import` made it."""
+    found: dict[str, tuple[str, str]] = {}
+    for source in sources_of(module_globals):
+        for node in source.module_statements():
+            if not isinstance(node, ast.ImportFrom):
+                continue
+            for module in absolute_imports(node.level, node.module or "", (), module_globals.get("__package__")):
+                exported = getattr(sys.modules.get(module), "__dict__", {})
+                pairs = [(alias.asname or alias.name, alias.name) for alias in node.names]
+                if pairs == [("*", "*")]:
+                    pairs = [(name, name) for name in exported if not name.startswith("_")]
+                for name, attribute in pairs:
+                    if name in module_globals and exported.get(attribute, found) is module_globals[name]:
+                        found.setdefault(name, (module, attribute))
+    return found
+
+
+def closure_of(function: FunctionType) -> dict[str, object]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            values[name] = cell.cell_contents
+    return values
+
+
+def wrapped_layers(wrapper: object) -> list[object]:
+    """The object and all that it wraps, outermost first."""
+    layers = [wrapper]
+    while len(layers) < 50:
+        inner = inspect.getattr_static(layers[-1], "__wrapped__", None)
+        if inner is None or not callable(inner):
+            break
+        layers.append(inner)
+    return layers
+
+
+def _methods(cls: type) -> Iterator[FunctionType]:
+    for member in vars(cls).values():
+        inner = member.fget if isinstance(member, property) else member
+        inner = inner.__func__ if isinstance(inner, staticmethod | classmethod) else inner
+        if isinstance(function := wrapped_layers(inner)[-1], FunctionType):
+            yield function
+
+
+def _defines(node: ast.AST, class_name: str) -> TypeGuard[ast.ClassDef]:
+    return isinstance(node, ast.ClassDef) and node.name == class_name

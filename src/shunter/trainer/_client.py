@@ -1,0 +1,207 @@
+"""`TrainerClient`."""
+
+import importlib.metadata
+import itertools
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
+
+from msgspec.structs import replace
+from opentelemetry import trace
+
+from shunter.frameworks.runtimes import RUNTIMES
+from shunter.model.errors import InvalidInputError
+from shunter.model.views import Explanation, JobView, MetricPoint, Span
+from shunter.sdk.instrumentation import Instrumentation, as_parent
+from shunter.sdk.jobs import open_jobs
+from shunter.sdk.lines import lines_of
+from shunter.sdk.shipping.bundle import function_name, pack_call
+from shunter.sdk.submitting import IMAGE_NOTE, submit
+from shunter.trainer import _results, _waiting
+from shunter.trainer._requests import Option, Trainer, request_for, runtime_name
+from shunter.trainer.types.backends import BackendConfig
+from shunter.trainer.types.initializers import Initializer
+from shunter.trainer.types.types import CustomTrainer, Event, Runtime, TrainJob
+
+_log = logging.getLogger("shunter")
+_CALLBACK_SECONDS = 2.0
+
+
+class TrainerClient:
+    """Submits and follows training jobs. It takes the calls of Kubeflow's client, and a few more.
+
+    Jobs belong to the daemon, not to the client: they outlive it, and every client sees them all. One client
+    may be shared by threads. Each call is a span on `tracer_provider`, or else on the global provider.
+    """
+
+    def __init__(
+        self, backend_config: BackendConfig | None = None, tracer_provider: trace.TracerProvider | None = None
+    ) -> None:
+        if backend_config is not None and not isinstance(backend_config, BackendConfig):
+            kind = type(backend_config).__name__
+            raise InvalidInputError(f"backend_config must be a backend config from shunter.trainer, not a {kind}")
+        self._notes: set[str] = set()
+        self._tracing = Instrumentation("shunter.trainer", tracer_provider)
+        backend, namespace = (backend_config.backend, backend_config.namespace) if backend_config else (None, None)
+        self._jobs = open_jobs(backend, namespace, self._notify)
+
+    def train(
+        self,
+        runtime: str | Runtime | None = None,
+        initializer: Initializer | None = None,
+        trainer: Trainer | None = None,
+        options: Iterable[Option] | None = None,
+    ) -> str:
+        """Queue a job and return its name, once it is safely stored. Bad input is a ValueError."""
+        with self._span("train") as span:
+            if initializer is not None and (initializer.dataset or initializer.model):
+                raise InvalidInputError("the local backend has no initializers; fetch the data in the function")
+            request = request_for(runtime, trainer, options or (), self)
+            if isinstance(trainer, CustomTrainer):
+                with self._tracing.span("pack function") as packing:
+                    arguments = {} if trainer.func_args is None else trainer.func_args
+                    request.function = pack_call(trainer.func, arguments)
+                    packing.set_attribute("shunter.function.bytes", len(request.function))
+                request.title = f"{function_name(trainer.func)}()"
+            job = submit(self._jobs, request, as_parent(span), self._notify)
+            if getattr(trainer, "image", None):
+                self._notify(IMAGE_NOTE)
+            span.set_attributes(
+                {"shunter.job.name": job.name, "shunter.runtime": job.runtime, "shunter.nodes": job.nodes}
+            )
+            return job.name
+
+    def list_runtimes(self) -> list[Runtime]:
+        with self._span("list_runtimes"):
+            return [_results.as_runtime(name) for name in RUNTIMES]
+
+    def get_runtime(self, name: str) -> Runtime:
+        with self._span("get_runtime"):
+            return _results.as_runtime(runtime_name(name))
+
+    def get_runtime_packages(self, runtime: str | Runtime) -> list[str]:
+        """The names of the packages that a job can import. Locally every runtime has this interpreter's."""
+        with self._span("get_runtime_packages"):
+            runtime_name(runtime)
+            return sorted(
+                {package.name for package in importlib.metadata.distributions() if package.name}, key=str.lower
+            )
+
+    def list_jobs(self, runtime: str | Runtime | None = None) -> list[TrainJob]:
+        """Oldest first."""
+        with self._span("list_jobs"):
+            found = self._jobs.search(runtime=None if runtime is None else runtime_name(runtime))
+            return [_results.as_train_job(job) for job in found.jobs]
+
+    def get_job(self, name: str) -> TrainJob:
+        with self._span("get_job", name):
+            return _results.as_train_job(self._jobs.get(name))
+
+    def get_job_logs(self, name: str, step: str = "node-0", follow: bool | None = False) -> Iterator[str]:
+        """A step's lines, over all attempts and without their endings; each frame of a progress bar is one.
+
+        With `follow`, lines are yielded as they come until the job has finished.
+        """
+
+        def lines() -> Iterator[str]:
+            with self._tracing.span("TrainerClient.get_job_logs", name, current=False):
+                pages = self._jobs.logs(name, step, follow=bool(follow))
+                first = next(pages)
+                yield ""
+                yield from map(str, lines_of(itertools.chain([first], pages)))
+                if follow:
+                    self._tracing.hand_back(self._jobs, self._jobs.get(name))
+
+        started = lines()
+        next(started)  # So that a wrong name raises here, and the span ends even if nothing is read.
+        return started
+
+    def get_job_events(self, name: str) -> list[Event]:
+        """Oldest first."""
+        with self._span("get_job_events", name):
+            events = sorted(self._jobs.events(name), key=lambda event: event.time)
+            return [_results.as_event(name, event) for event in events]
+
+    def wait_for_job_status(
+        self,
+        name: str,
+        status: str | Collection[str] = frozenset({"Complete"}),
+        timeout: float = 600,
+        polling_interval: float | None = None,
+        callbacks: Iterable[Callable[[TrainJob], None]] | None = None,
+    ) -> TrainJob:
+        """Return as soon as the job has one of these statuses, or one of Shunter's states.
+
+        Raises RuntimeError as soon as it ends otherwise, and TimeoutError after `timeout` seconds. Callbacks get
+        the job at every change, and at least every `polling_interval` seconds (2 by default).
+        """
+        with self._span("wait_for_job_status", name) as span:
+            awaited, listeners = _waiting.awaited_statuses(status), list(callbacks or ())
+            _waiting.check_times(timeout, polling_interval)
+            deadline, pause = time.monotonic() + timeout, polling_interval or _CALLBACK_SECONDS
+            job, state = self._jobs.get(name), None
+            try:
+                while True:
+                    if job.state is not state:
+                        state = job.state
+                        span.add_event("status_change", {"shunter.job.state": str(state)})
+                    for listener in listeners:
+                        listener(_results.as_train_job(job))
+                    if _waiting.has_reached(job, awaited):
+                        return _results.as_train_job(job)
+                    if job.state.finished:
+                        raise _waiting.failure_of(self._jobs, job, awaited)
+                    if (left := deadline - time.monotonic()) <= 0:
+                        raise TimeoutError(f"after {timeout}s job {name} is still {job.state}: {job.message}")
+                    job = self._jobs.next_change(job, min(left, pause) if listeners else left)
+            finally:
+                self._tracing.hand_back(self._jobs, job)
+
+    def cancel_job(self, name: str, *, force: bool = False) -> TrainJob:
+        """Stop the job and keep its record. Returns when no process is left; `force` skips the grace period."""
+        with self._span("cancel_job", name):
+            return _results.as_train_job(self._cancel(name, force))
+
+    def suspend_job(self, name: str) -> TrainJob:
+        """Stop the job's processes and free its room until `resume_job`. Returns when they have stopped."""
+        with self._span("suspend_job", name):
+            return _results.as_train_job(self._jobs.settled(self._jobs.suspend(name)))
+
+    def resume_job(self, name: str) -> TrainJob:
+        """Put a suspended job back in its old place in the queue. It starts again and spends no retry."""
+        with self._span("resume_job", name):
+            return _results.as_train_job(self._jobs.resume(name))
+
+    def delete_job(self, name: str) -> None:
+        """Cancel the job if need be, then remove its record, logs and checkpoint folder."""
+        with self._span("delete_job", name):
+            self._jobs.remove(self._cancel(name, force=False))
+
+    def explain_job(self, name: str) -> Explanation:
+        """Why the job is waiting, or how it ended. It prints as a few plain lines."""
+        with self._span("explain_job", name):
+            return self._jobs.explain(name)
+
+    def get_job_trace(self, name: str) -> list[Span]:
+        """The job's spans, those still running included. It needs no collector."""
+        with self._span("get_job_trace", name):
+            return self._jobs.trace(name).spans
+
+    def get_job_metrics(self, name: str) -> list[MetricPoint]:
+        """Every point that the job has reported, in order."""
+        with self._span("get_job_metrics", name):
+            return [replace(point, value=_results.metric_value(point.value)) for point in self._jobs.points(name)]
+
+    def _cancel(self, name: str, force: bool) -> JobView:
+        job = self._jobs.settled(self._jobs.cancel(name, force=force))
+        self._tracing.hand_back(self._jobs, job)
+        return job
+
+    def _span(self, method: str, job: str | None = None) -> AbstractContextManager[trace.Span]:
+        return self._tracing.span(f"TrainerClient.{method}", job)
+
+    def _notify(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.add(note)
+            _log.warning("shunter: %s", note)

@@ -1,0 +1,128 @@
+"""Turns the arguments of `train` into a request. What cannot be honoured is refused by name."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from shunter.frameworks.runtimes import TORCH, find_runtime
+from shunter.model.errors import InvalidInputError, did_you_mean
+from shunter.model.resources import Resources
+from shunter.model.units import parse_count, parse_cpu, parse_duration, parse_memory
+from shunter.sdk.submitting import JobRequest, parse_priority
+from shunter.trainer.types.types import BuiltinTrainer, CustomTrainer, CustomTrainerContainer, Runtime
+
+Trainer = CustomTrainer | CustomTrainerContainer | BuiltinTrainer
+Option = Callable[[dict[str, Any], Any, Any], None]
+
+_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+_PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
+_RESOURCE_NAMES = {"cpu": "cpu", "memory": "memory", "gpu": "gpu", "gpus": "gpu", "nvidia.com/gpu": "gpu"}
+
+
+def request_for(
+    runtime: str | Runtime | None, trainer: Trainer | None, options: Iterable[Option], client: object
+) -> JobRequest:
+    """Everything but the packed function."""
+    if isinstance(trainer, BuiltinTrainer):
+        raise InvalidInputError("the local backend has no runtime for a BuiltinTrainer; use a CustomTrainer")
+    if trainer is not None and not isinstance(trainer, CustomTrainer | CustomTrainerContainer):
+        raise InvalidInputError(f"trainer must be a CustomTrainer from shunter.trainer, not a {type(trainer).__name__}")
+    request = JobRequest(runtime=runtime_name(runtime or os.environ.get("DEFAULT_TRAINING_RUNTIME") or TORCH))
+    if trainer is not None:
+        request.nodes = 1 if trainer.num_nodes is None else parse_count(trainer.num_nodes, "num_nodes", least=1)
+        request.resources = _resources(trainer.resources_per_node or {})
+        request.env = _text_map(trainer.env or {}, "env")
+    if isinstance(trainer, CustomTrainer):
+        request.packages = _words(trainer.packages_to_install or [], "packages_to_install")
+        request.index_urls = _words(trainer.pip_index_urls or [], "pip_index_urls")
+    _apply_options(request, _job_spec(options, trainer, client))
+    if isinstance(trainer, CustomTrainer):
+        if request.command:
+            raise InvalidInputError("TrainerCommand and TrainerArgs cannot go with a function; use func_args")
+    elif not request.command or request.command[0] == "":
+        given = [*(runtime.trainer.command if isinstance(runtime, Runtime) else ())]
+        if not given:
+            raise InvalidInputError("there is nothing to run; pass trainer=CustomTrainer(func=...) or a TrainerCommand")
+        request.command = [*given, *request.command[1:]]
+    return request
+
+
+def runtime_name(runtime: object) -> str:
+    if not isinstance(runtime, str | Runtime):
+        raise InvalidInputError(
+            f"runtime must be a name or a Runtime, not a {type(runtime).__name__}; pass a trainer as trainer=..."
+        )
+    return find_runtime(runtime if isinstance(runtime, str) else runtime.name).name
+
+
+def _job_spec(options: Iterable[Option], trainer: Trainer | None, client: object) -> dict[str, Any]:
+    """The options' settings, by dotted path."""
+    if callable(options):
+        raise InvalidInputError("options must be a list, such as options=[Name('my-job')]")
+    document: dict[str, Any] = {}
+    for option in options:
+        if not callable(option):
+            raise InvalidInputError(
+                f"an option must come from shunter.trainer.options, not be a {type(option).__name__}"
+            )
+        option(document, trainer, client)
+    for section in ("metadata", "spec", "spec.trainer"):
+        document |= {f"{section}.{key}": value for key, value in document.pop(section, {}).items()}
+    return document
+
+
+def _apply_options(request: JobRequest, settings: dict[str, Any]) -> None:
+    request.name = settings.pop("metadata.name", None)
+    request.labels = _text_map(settings.pop("metadata.labels", {}), "Labels")
+    request.annotations = _text_map(settings.pop("metadata.annotations", {}), "Annotations")
+    request.queue = str(settings.pop("spec.queue", request.labels.get(_QUEUE_LABEL, request.queue)))
+    request.priority = parse_priority(settings.pop("spec.priority", request.labels.get(_PRIORITY_LABEL, 0)), "Priority")
+    request.retries = parse_count(settings.pop("spec.retries", 0), "Retries")
+    request.suspended = bool(settings.pop("spec.suspend", False))
+    grace = settings.pop("spec.gracePeriodSeconds", request.grace_seconds)
+    request.grace_seconds = parse_duration(grace, "GracePeriodSeconds", allow_zero=True)
+    if (deadline := settings.pop("spec.activeDeadlineSeconds", None)) is not None:
+        request.timeout_seconds = parse_duration(deadline, "ActiveDeadlineSeconds")
+    if (processes := settings.pop("spec.trainer.numProcPerNode", None)) is not None:
+        request.processes = parse_count(processes, "ProcsPerNode", least=1)
+    command = _words(settings.pop("spec.trainer.command", []), "TrainerCommand")
+    arguments = _words(settings.pop("spec.trainer.args", []), "TrainerArgs")
+    # An empty first word stands for the runtime's own command.
+    request.command = [*(command or [""]), *arguments] if command or arguments else []
+    if settings:
+        what = "RuntimePatch" if "spec.runtimePatches" in settings else f"the setting {min(settings)}"
+        raise InvalidInputError(f"the local backend cannot honour {what}; leave that option out")
+
+
+def _resources(given: Mapping[str, Any]) -> Resources:
+    amounts = {}
+    for key, amount in given.items():
+        if str(key).lower() not in _RESOURCE_NAMES:
+            hint = "" if "_" in str(key) else did_you_mean(str(key), ("cpu", "memory", "gpu"))
+            raise InvalidInputError(
+                f"resources_per_node: the local backend has no resource {key!r}{hint}; it takes cpu, memory and gpu"
+            )
+        amounts[_RESOURCE_NAMES[key.lower()]] = amount
+    return Resources(
+        parse_cpu(amounts["cpu"], "resources_per_node['cpu']") if "cpu" in amounts else 0,
+        parse_memory(amounts["memory"], "resources_per_node['memory']") if "memory" in amounts else 0,
+        parse_count(amounts.get("gpu", 0), "resources_per_node['gpu']"),
+    )
+
+
+def _text_map(given: object, what: str) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        raise InvalidInputError(f"{what} must be a dict, not a {type(given).__name__}")
+    return {_text(key, what): _text(value, f"{what}[{key!r}]") for key, value in given.items()}
+
+
+def _words(given: object, what: str) -> list[str]:
+    if not isinstance(given, list | tuple):
+        raise InvalidInputError(f"{what} must be a list of strings, not a {type(given).__name__}")
+    return [_text(word, what) for word in given]
+
+
+def _text(value: object, what: str) -> str:
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise InvalidInputError(f"{what} must be text, not a {type(value).__name__}")
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)

@@ -1,0 +1,60 @@
+"""The rules of `wait_for_job_status`."""
+
+from collections import deque
+from collections.abc import Collection
+
+from shunter.model.errors import InvalidInputError, ShunterError, did_you_mean
+from shunter.model.state import JobState, StepState
+from shunter.model.views import JobView
+from shunter.sdk.jobs import Jobs
+from shunter.sdk.lines import lines_of
+from shunter.trainer._results import STATUS_OF_STATE
+
+_TAIL_LINES = 25
+_LONGEST_TAIL_LINE = 500
+
+
+class JobFailedError(ShunterError, RuntimeError):
+    """The job ended in a state that was not awaited. `summary` is the message without the log's end."""
+
+    def __init__(self, summary: str, log_tail: str = "") -> None:
+        super().__init__(f"{summary}\n{log_tail}" if log_tail else summary)
+        self.summary = summary
+
+
+def awaited_statuses(status: str | Collection[str]) -> set[str]:
+    awaited = {status} if isinstance(status, str) else set(status)
+    known = sorted({*STATUS_OF_STATE.values(), *map(str, JobState)})
+    for name in awaited or {""}:
+        if name not in known:
+            raise InvalidInputError(
+                f"cannot wait for {name!r}{did_you_mean(str(name), known)}; choose from {', '.join(known)}"
+            )
+    return awaited
+
+
+def check_times(timeout: float, polling_interval: float | None) -> None:
+    if not timeout > 0:
+        raise InvalidInputError(f"timeout must be positive, not {timeout}")
+    if polling_interval is not None and not 0 < polling_interval < timeout:
+        raise InvalidInputError(f"polling_interval must be positive and less than the timeout of {timeout}")
+
+
+def has_reached(job: JobView, awaited: set[str]) -> bool:
+    """A state that the job has already passed through counts, unless it then went wrong."""
+    reached = {str(job.state), STATUS_OF_STATE[job.state]}
+    if job.state in (JobState.RUNNING, JobState.COMPLETE):
+        reached |= {"Created", "Starting", "Running"}
+    return not reached.isdisjoint(awaited)
+
+
+def failure_of(jobs: Jobs, job: JobView, awaited: set[str]) -> JobFailedError:
+    if job.state is not JobState.FAILED:
+        return JobFailedError(f"job {job.name} is {job.state}, so it will never be {' or '.join(sorted(awaited))}")
+    summary = f"job {job.name} failed: {job.message}"
+    step = job.failed_step or next((each.step for each in job.replicas if each.state is StepState.STOPPED), None)
+    if step is None:
+        return JobFailedError(summary)
+    tail = deque(lines_of(jobs.logs(job.name, step, follow=False, tail=_TAIL_LINES)), _TAIL_LINES)
+    text = "\n".join(f"  {str(line)[:_LONGEST_TAIL_LINE]}" for line in tail)
+    return JobFailedError(summary, f"The end of {step}'s log:\n{text}" if tail else "")

@@ -1,0 +1,178 @@
+"""Options for `TrainerClient.train`.
+
+As in Kubeflow, an option is any callable that takes `(job_spec, trainer, backend)` and edits `job_spec`, a
+dict in the shape of a TrainJob.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shunter.trainer._patches import (
+    ContainerPatch,
+    JobSetSpecPatch,
+    JobSetTemplatePatch,
+    JobSpecPatch,
+    JobTemplatePatch,
+    PodSpecPatch,
+    PodTemplatePatch,
+    ReplicatedJobPatch,
+    TrainingRuntimeSpecPatch,
+)
+
+__all__ = [
+    "ActiveDeadlineSeconds",
+    "Annotations",
+    "ContainerPatch",
+    "GracePeriodSeconds",
+    "JobSetSpecPatch",
+    "JobSetTemplatePatch",
+    "JobSpecPatch",
+    "JobTemplatePatch",
+    "Labels",
+    "Name",
+    "PodSpecPatch",
+    "PodTemplatePatch",
+    "Priority",
+    "ProcsPerNode",
+    "Queue",
+    "ReplicatedJobPatch",
+    "Retries",
+    "RuntimePatch",
+    "Suspend",
+    "TrainerArgs",
+    "TrainerCommand",
+    "TrainingRuntimeSpecPatch",
+]
+
+
+class _Option:
+    def __call__(self, job_spec: dict[str, Any], trainer: object = None, backend: object = None) -> None:
+        path, value = self._setting()
+        *parents, key = path.split(".")
+        for parent in parents:
+            job_spec = job_spec.setdefault(parent, {})
+        both_dicts = isinstance(value, dict) and isinstance(job_spec.get(key), dict)
+        job_spec[key] = job_spec[key] | value if both_dicts else value
+
+    def _setting(self) -> tuple[str, Any]:
+        raise NotImplementedError
+
+
+@dataclass
+class Name(_Option):
+    """The job's name, instead of a generated one."""
+
+    name: str
+
+    def _setting(self) -> tuple[str, Any]:
+        return "metadata.name", self.name
+
+
+@dataclass
+class Labels(_Option):
+    labels: dict[str, str]
+
+    def _setting(self) -> tuple[str, Any]:
+        return "metadata.labels", self.labels
+
+
+@dataclass
+class Annotations(_Option):
+    annotations: dict[str, str]
+
+    def _setting(self) -> tuple[str, Any]:
+        return "metadata.annotations", self.annotations
+
+
+@dataclass
+class Queue(_Option):
+    name: str
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.queue", self.name
+
+
+@dataclass
+class Priority(_Option):
+    """Higher starts first. The default is 0."""
+
+    priority: int | str
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.priority", self.priority
+
+
+@dataclass
+class Retries(_Option):
+    """How many times the whole gang is started again after a failure."""
+
+    retries: int
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.retries", self.retries
+
+
+@dataclass
+class ActiveDeadlineSeconds(_Option):
+    """The longest that the job may run, over all its attempts. Waiting does not count."""
+
+    seconds: float
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.activeDeadlineSeconds", self.seconds
+
+
+@dataclass
+class GracePeriodSeconds(_Option):
+    """The time between SIGTERM and SIGKILL when the job is stopped."""
+
+    seconds: float
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.gracePeriodSeconds", self.seconds
+
+
+@dataclass
+class Suspend(_Option):
+    """Submit the job suspended, to be started by `resume_job`."""
+
+    suspend: bool = True
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.suspend", self.suspend
+
+
+@dataclass
+class ProcsPerNode(_Option):
+    count: int
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.trainer.numProcPerNode", self.count
+
+
+@dataclass
+class TrainerCommand(_Option):
+    """Run this command. Not for a trainer that has a function."""
+
+    command: list[str]
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.trainer.command", self.command
+
+
+@dataclass
+class TrainerArgs(_Option):
+    args: list[str]
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.trainer.args", self.args
+
+
+@dataclass
+class RuntimePatch(_Option):
+    """Changes to a runtime's pods. The local backend has no pods, and refuses it."""
+
+    training_runtime_spec: TrainingRuntimeSpecPatch | None = None
+
+    def _setting(self) -> tuple[str, Any]:
+        return "spec.runtimePatches", [self.training_runtime_spec]
