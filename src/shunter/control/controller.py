@@ -34,10 +34,8 @@ class Controller:
         self._active: dict[str, Lifecycle] = {}
         self._timers: list[tuple[float, str]] = []
         self._alarms: dict[str, float] = {}
-        self._sequence = 0
-        for job, status in unfinished:
+        for job, status in sorted(unfinished, key=lambda stored: stored[1].sequence):
             self._jobs[job.uid] = Lifecycle(job, status)
-            self._sequence = max(self._sequence, status.sequence)
             self._file(self._jobs[job.uid], now)
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
@@ -89,9 +87,9 @@ class Controller:
         match event:
             case events.Submit(job):
                 self._check(job)
-                self._sequence += 1
+                newest = next(reversed(self._jobs.values()), None)
                 life = self._jobs[job.uid] = Lifecycle(job, JobStatus())
-                life.submit(self._sequence, event.suspended, now)
+                life.submit(newest.status.sequence + 1 if newest else 1, event.suspended, now)
                 yield life
             case events.Cancel() | events.Suspend() | events.Resume():
                 if event.uid not in self._jobs:

@@ -54,7 +54,7 @@ def _load(namespace: dict[str, Any], spawned: bool) -> tuple[Any, dict[str, Any]
             sys.path += [path for path in bundle["site_path"] if path not in sys.path]
     snapshot.install(bundle["modules"])
     rebuild.prepare(namespace, bundle["partial_modules"], bundle["lines"])
-    (function, arguments), _ = pickle.loads(bundle["call"])
+    function, arguments = pickle.loads(bundle["call"])
     return function, arguments
 
 

@@ -104,8 +104,8 @@ def executed(key: int, source: tuple[str, str, int, int], name: str, namespace: 
     return _executed[key]
 
 
-def set_attributes(target: object, state: tuple[object, dict[str, object]]) -> None:
-    for name, value in state[1].items():
+def set_attributes(target: object, attributes: dict[str, object]) -> None:
+    for name, value in attributes.items():
         setattr(target, name, value)
 
 

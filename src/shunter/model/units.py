@@ -41,10 +41,10 @@ def parse_memory(value: object, what: str) -> int:
 
 def parse_count(value: object, what: str, *, least: int = 0) -> int:
     """A whole number, also when it comes as text or as a float."""
-    number = _quantity(value)
-    if number is None or number != int(number) or not least <= number < 2**31:
+    whole = re.fullmatch(r"([0-9]{1,10})(\.0*)?", str(value).strip())
+    if whole is None or not least <= int(whole[1]) < 2**31:
         raise InvalidInputError(f"{what}: {value!r} must be a whole number, {least} or more")
-    return int(number)
+    return int(whole[1])
 
 
 def parse_duration(value: object, what: str, *, allow_zero: bool = False) -> float:

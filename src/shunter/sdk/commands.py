@@ -40,7 +40,7 @@ def has_own_launcher(command: Sequence[str]) -> bool:
         if name in _SHELLS:
             script = next((later for later in command[index + 1 :] if not later.startswith("-")), "")
             return re.search(_LAUNCHER_IN_SCRIPT, _head(script) or script) is not None
-        if name.endswith(".py") or word == "-c":
+        if name.endswith(".py") or word == "-c" or (index > 0 and command[index - 1] == "-m"):
             return False
         if index == 0 and re.match(r"#!.*\b\w{0,2}sh\b", text := _head(word)):
             return re.search(_LAUNCHER_IN_SCRIPT, text) is not None

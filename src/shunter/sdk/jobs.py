@@ -39,8 +39,11 @@ class Jobs:
         self.namespace = namespace
 
     def submit(self, submission: Submission) -> views.Receipt:
-        answer = self.connection.request("POST", "/v1/jobs", body=msgspec.json.encode(submission))
-        return msgspec.json.decode(answer, type=views.Receipt)
+        try:
+            body = msgspec.json.encode(submission)
+        except UnicodeEncodeError:
+            raise InvalidInputError("a label, variable or argument of the job is not valid Unicode") from None
+        return msgspec.json.decode(self.connection.request("POST", "/v1/jobs", body=body), type=views.Receipt)
 
     def search(
         self,

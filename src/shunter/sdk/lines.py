@@ -35,8 +35,10 @@ class LineSplitter:
         whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         for text, ending in _LINE.findall(data, 0, whole):
             redrawn = not ending.endswith(b"\n")
+            if redrawn and not text:
+                continue
             # An empty line after a carriage return is the other half of a CRLF that a chunk's edge split.
-            if text or not (redrawn or step in self._after_return):
+            if text or step not in self._after_return:
                 yield Line(step, text, redrawn)
             if redrawn:
                 self._after_return.add(step)

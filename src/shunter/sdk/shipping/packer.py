@@ -72,15 +72,13 @@ class Packer(pickle.Pickler):
         self.imports: set[str] = set()
         self.partial_modules: dict[str, Globals] = {}
         self.lines: dict[str, list[str]] = {}
-        self._deferred: list[_Call] = []
         self._home = home
         self._scopes: dict[int, _Scope] = {}
         self._cells: dict[int, _Call] = {}
         self._defining: Counter[int] = Counter()
 
     def pack(self, value: object) -> bytes:
-        """A pickle of `(value, effects)`."""
-        self.dump((value, self._deferred))  # The list grows while the value is pickled.
+        self.dump(value)
         return self._output.getvalue()
 
     def named(self, name: str, value: object, namespace: object = None) -> _Call:
@@ -200,8 +198,8 @@ class Packer(pickle.Pickler):
         else:
             namespace = _Call(vars, sys.modules[values["__name__"]])
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-        state = (effects, attributes)
-        return rebuild.function, (shipped_code, namespace, cells), state, None, None, rebuild.set_attributes
+        state = [_Call(rebuild.set_attributes, function, attributes), *effects]
+        return rebuild.function, (shipped_code, namespace, cells), state, None, None, rebuild.discard
 
     def _fill(self, name: str, cell: CellType) -> list[_Call]:
         try:
@@ -243,11 +241,12 @@ class Packer(pickle.Pickler):
         self._note(statement.located, code, values)
         source = (text, statement.located.source.filename, line, flags)
         arguments = (id(made), source, statement.name, scope.namespace, before, done)
-        return rebuild.executed, arguments, (after, attributes or {}), None, None, rebuild.set_attributes
+        state = [*after, _Call(rebuild.set_attributes, made, attributes or {})]
+        return rebuild.executed, arguments, state, None, None, rebuild.discard
 
     def _bindings(self, scope: _Scope, wanted: list[str], code: CodeType, *, again: bool) -> list[_Call]:
         """What gives these globals their values in the job. `again`: even if that is already under way."""
-        bindings = []
+        bindings, last = [], []
         for name in wanted:
             if name not in scope.values:
                 continue  # A builtin, or a name that the code expects to be missing or sets itself.
@@ -259,15 +258,13 @@ class Packer(pickle.Pickler):
             elif origin := self._origin(scope, name):
                 self.imports.add(origin[0])
                 value = _Call(rebuild.imported, *origin)
-            elif self._is_registry(value):
-                # The class being defined is in it, and may need it to exist first. So bind, then fill.
-                bindings.append(self.named(name, _Call(type(value)), scope.namespace))
-                self._deferred.append(self.named(name, value, scope.namespace))
-                scope.bound.add(name)
-                continue
+            elif name not in scope.bound and self._is_registry(value):
+                # Defining its classes may add them to it, so an empty one stands in until they exist.
+                last.append(self.named(name, value, scope.namespace))
+                value = _Call(type(value))
             scope.bound.add(name)
             bindings.append(self.named(name, value, scope.namespace))
-        return bindings
+        return bindings + last
 
     def _origin(self, scope: _Scope, name: str) -> tuple[str, str] | None:
         """Where to import a global from. A copy of `os.environ` or of `random.shuffle` would not be the same."""
@@ -277,9 +274,9 @@ class Packer(pickle.Pickler):
         # The user's own data goes by value, since they may have changed it after importing it.
         return origin if callable(value) or not modules.is_users_own(origin[0]) else None
 
-    def _is_registry(self, value: object) -> bool:
+    def _is_registry(self, value: Any) -> bool:
         items = value.values() if type(value) is dict else value if type(value) in (list, set) else ()
-        return self._defining.total() > 0 and any(self._defining[id(item)] for item in items)  # type: ignore[attr-defined]
+        return any(isinstance(item, type) and self._is_apart(_globals_of(item)) for item in items)
 
     def _note(self, located: Located | None, code: CodeType, values: Globals) -> None:
         """Keep what the job needs besides the pickle: the modules that the code imports, and its lines."""

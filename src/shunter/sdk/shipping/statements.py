@@ -28,15 +28,16 @@ def globals_of_class(cls: type) -> dict[str, Any] | None:
 
 
 def class_statement(cls: type, module_globals: dict[str, Any]) -> Statement | None:
-    methods = [method for method in _methods(cls) if method.__globals__ is module_globals]
+    # As opposed to the methods that dataclasses and the like generate.
+    written = [method for method in _methods(cls) if method.__code__.co_qualname.startswith(cls.__qualname__ + ".")]
     enclosing: dict[str, object] = {}
-    for method in methods:
+    for method in written:
         enclosing |= closure_of(method)
     enclosing.pop("__class__", None)
     for base in cls.__bases__:
-        if module_globals.get(base.__name__, cls) is cls or "<locals>" in base.__qualname__:
+        redefined = base.__module__ == cls.__module__ and module_globals.get(base.__name__, base) is not base
+        if redefined or "<locals>" in cls.__qualname__:
             enclosing[base.__name__] = base
-    written = [method for method in methods if method.__code__.co_qualname.startswith(cls.__qualname__ + ".")]
     if written:
         places = [locate_function(method.__code__, module_globals) for method in written]
         if places[0] is None or None in places:

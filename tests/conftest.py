@@ -1,0 +1,45 @@
+import os
+import uuid
+
+import pytest
+
+from shunter.injob import variables
+from shunter.trainer import LocalProcessBackendConfig, TrainerClient
+from tests.harness import Shunter
+
+for name in list(os.environ):
+    if name.startswith(("OTEL_", "SHUNTER_", "OMP_", "CUDA_")) or name in variables.ALL:
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def shared_home(tmp_path_factory):
+    owner = Shunter(tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("work"))
+    yield owner.home
+    owner.shut_down()
+
+
+@pytest.fixture
+def shunter(shared_home, tmp_path, monkeypatch):
+    """A namespace of its own on a roomy daemon that tests share."""
+    harness = Shunter(shared_home, tmp_path, config=None)
+    harness.namespace = f"t{uuid.uuid4().hex[:8]}"
+    monkeypatch.setenv("SHUNTER_HOME", str(shared_home))
+    monkeypatch.chdir(tmp_path)
+    yield harness
+    harness.cancel_all()
+
+
+@pytest.fixture
+def alone(tmp_path, monkeypatch):
+    """A home of its own, with no daemon yet."""
+    harness = Shunter(tmp_path / "home", tmp_path)
+    monkeypatch.setenv("SHUNTER_HOME", str(harness.home))
+    monkeypatch.chdir(tmp_path)
+    yield harness
+    harness.shut_down()
+
+
+@pytest.fixture
+def client(shunter):
+    return TrainerClient(LocalProcessBackendConfig(namespace=shunter.namespace))

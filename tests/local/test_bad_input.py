@@ -1,0 +1,70 @@
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("run --runtime torch -- true", "unknown runtime 'torch' (did you mean 'torch-distributed'?)"),
+        ("run --memory 8GB -- true", "--memory: '8GB' is not an amount of memory; write 8Gi"),
+        ("run -- no-such-program", "program 'no-such-program' was not found on PATH; check its spelling"),
+        ("run -- train.py", "run it with Python: python train.py"),
+        ("run -- ./plain.sh", "run `chmod +x ./plain.sh`"),
+        ("run -- ./windows.sh", "Windows line endings"),
+        (
+            "run --nodes 2 --gpus 8 -- true",
+            "needs 16 GPUs over 2 nodes and this machine has 64 CPU, 64Gi memory, 0 GPUs",
+        ),
+        ("run --cpu 65 -- true", "ask for less"),
+        ("run --nodes 0 -- true", "--nodes: '0' must be a whole number, 1 or more"),
+        ("run --nodes 2000000000 -- true", "ask for 1024 or fewer"),
+        ("run --name My_Job -- true", "such as 'my-job'"),
+        ("run --queue research -- true", "the only queue is 'default'"),
+        ("run --priority urgent -- true", "no priority class 'urgent'; give a whole number"),
+        ("run --timeout soon -- true", "such as 90s"),
+        ("run --env DEBUG -- true", "write --env DEBUG=VALUE"),
+        ("run --env SHUNTER_JOB=x -- true", "Shunter sets SHUNTER_JOB itself"),
+        ("run --backend kubernetes -- true", "no kubernetes backend; use 'local'"),
+        ("run --node 2 -- true", "--nodes"),
+        ("run", "put the command after --"),
+        ("status missing", "there is no job 'missing'"),
+        ("logs ../../etc", "there is no job '../../etc'"),
+        ("jobs -o yaml", "'yaml' is not one of"),
+        ("stats", "did you mean 'status'?"),
+    ],
+)
+def test_one_line_no_traceback_and_nothing_left_behind(shunter, arguments, complaint):
+    (shunter.folder / "train.py").touch()
+    (shunter.folder / "plain.sh").touch()
+    (shunter.folder / "windows.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    (shunter.folder / "windows.sh").chmod(0o755)
+    before = set(shunter.home.glob("jobs/*"))
+    result = shunter(*arguments.split(), code=2)
+    (line,) = result.stderr.splitlines()
+    assert complaint in line
+    assert (result.stdout, shunter.json("jobs"), set(shunter.home.glob("jobs/*"))) == ("", [], before)
+
+
+def test_a_taken_name_leaves_the_first_job_as_it_was(shunter):
+    shunter("run", "--name", "job", "--", "echo", "first")
+    (line,) = shunter("run", "--name", "job", "--", "echo", "second", code=2).stderr.splitlines()
+    assert "already exists (Complete); choose another name, or run `shunter delete job`" in line
+    assert shunter.logs("job") == "first\n"
+
+
+def test_bad_settings_start_no_daemon(alone):
+    alone.configure("[machine]\nmemory = '8GB'")
+    (line,) = alone("run", "--", "true", code=2).stderr.splitlines()
+    assert f"{alone.home}/config.toml: machine.memory: '8GB' is not an amount of memory; write 8Gi" in line
+    assert [path.name for path in alone.home.iterdir()] == ["config.toml"]
+
+
+def test_a_daemon_can_be_stopped_whatever_the_settings_say(alone):
+    alone("daemon", "start")
+    alone.configure("[machine")
+    assert "is not valid TOML" in alone("jobs", code=2).stderr
+    assert alone("daemon", "stop").stdout == "the daemon has stopped\n"
+
+
+def test_a_home_that_is_a_file(alone):
+    (line,) = alone("jobs", env={"SHUNTER_HOME": str(alone.home / "config.toml")}, code=2).stderr.splitlines()
+    assert "set SHUNTER_HOME to a folder" in line

@@ -1,0 +1,132 @@
+"""The daemon or a supervisor is killed in mid-job."""
+
+import os
+import random
+import signal
+import threading
+from collections import Counter
+
+import psutil
+
+from shunter.trainer import TrainerClient
+from shunter.trainer.options import Name, TrainerCommand
+from tests.harness import is_alive, until
+
+CHATTY = """
+    import shunter
+    with open("starts", "a") as file:
+        file.write(os.environ["RANK"] + "\\n")
+    for gate in ("a", "b"):
+        for n in range(500):
+            print(gate, n)
+        shunter.report({gate: 1})
+        open(f"printed-{gate}{os.environ['RANK']}", "w")
+        wait_for(gate)
+    sys.exit(7 * int(os.environ["RANK"]))
+"""
+LINES = "".join(f"{gate} {n}\n" for gate in "ab" for n in range(500))
+
+
+def supervisors(job):
+    return [psutil.Process(replica["pid"]).ppid() for replica in job["replicas"]]
+
+
+def test_a_job_that_ends_with_no_daemon_keeps_its_logs_metrics_and_exit_code(alone):
+    name = alone.start("--nodes", "2", *alone.python(CHATTY))
+    watchers = supervisors(alone.reach(name, "Running"))
+    alone.kill_daemon()
+    alone.open("a")
+    alone.open("b")
+    until(lambda: not any(map(is_alive, watchers)))
+    job = alone.status(name)
+    assert (job["state"], job["exit_code"], job["attempts"], job["metrics"]) == ("Failed", 7, 1, {"a": 1, "b": 1})
+    assert job["ended_at"] < alone.json("daemon", "status")["started_at"]
+    assert alone.logs(name) == alone.logs(name, "--step", "node-1") == LINES
+    assert sorted((alone.folder / "starts").read_text().split()) == ["0", "1"]
+
+
+def test_a_running_job_is_adopted_with_its_room_and_can_be_cancelled(alone):
+    alone.configure("[machine]\ncpu = 1")
+    name, waiting = alone.start(*alone.gated()), alone.start("--", "true")
+    before = alone.reach(name, "Running")
+    alone.kill_daemon()
+    assert alone.status(name)["replicas"] == before["replicas"]
+    assert alone.status(waiting)["state"] == "Queued"
+    alone("cancel", name)
+    assert not is_alive(before["replicas"][0]["pid"])
+    assert alone.finish(waiting)["state"] == "Complete"
+
+
+def test_an_attached_run_prints_each_line_once_across_a_crash(alone):
+    with alone.popen("run", *alone.python(CHATTY)) as run:
+        seen = "".join(run.stdout.readline() for _ in range(500))
+        alone.kill_daemon()
+        alone.open("a")
+        alone.open("b")
+        assert seen + run.stdout.read() == LINES
+    assert run.returncode == 0
+
+
+def test_a_timeout_holds_with_no_daemon(alone):
+    name = alone.start("--timeout", "3s", *alone.python("open('pid', 'w').write(str(os.getpid())); wait_for('go')"))
+    alone.kill_daemon()
+    pid = int(until(lambda: (alone.folder / "pid").exists() and (alone.folder / "pid").read_text()))
+    until(lambda: not is_alive(pid))
+    assert alone.finish(name)["reason"] == "TimedOut"
+
+
+def test_a_killed_supervisor_leaves_no_orphan_beside_the_retry(alone):
+    script = """
+        import subprocess
+        if os.environ["SHUNTER_ATTEMPT"] == "1":
+            print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
+            wait_for("never")
+    """
+    name = alone.start("--retries", "1", *alone.python(script))
+    child = int(alone.see(name, "\n"))
+    job = alone.reach(name, "Running")
+    os.kill(supervisors(job)[0], signal.SIGKILL)
+    assert alone.finish(name)["attempts"] == 2
+    assert not is_alive(child)
+    assert not is_alive(job["replicas"][0]["pid"])
+    assert "node-0 was lost: its supervisor died" in alone("status", name, "--events").stdout
+
+
+def test_when_everything_dies_at_once_the_job_fails_and_is_not_run_again(alone):
+    name = alone.start(*alone.python("print('started'); wait_for('go')"))
+    alone.see(name, "started")
+    job = alone.reach(name, "Running")
+    doomed = [*supervisors(job), job["replicas"][0]["pid"]]
+    alone.kill_daemon()
+    for pid in doomed:
+        os.kill(pid, signal.SIGKILL)
+    assert {"state": "Failed", "reason": "Lost", "exit_code": None}.items() <= alone.finish(name).items()
+    assert alone.logs(name) == "started\n"
+
+
+def test_kills_at_random_moments_under_load_lose_nothing_and_repeat_nothing(alone):
+    alone.configure("[machine]\ncpu = 3")
+    client, names, enough = TrainerClient(), [], threading.Event()
+    command = ["sh", "-c", "echo $SHUNTER_JOB >> ran; echo $SHUNTER_JOB; exit ${SHUNTER_JOB#j}"]
+
+    def submit():
+        while not enough.is_set() and len(names) < 250:
+            names.append(client.train(options=[Name(f"j{len(names)}"), TrainerCommand(command)]))
+            enough.wait(0.02)
+
+    submitter, chance = threading.Thread(target=submit), random.Random(1)
+    submitter.start()
+    try:
+        for _ in range(8):
+            target = min(len(names) + chance.randint(2, 8), 250)
+            until(lambda target=target: len(names) >= target)
+            alone("daemon", "start")
+            alone.kill_daemon()
+    finally:
+        enough.set()
+        submitter.join()
+    jobs = [client.wait_for_job_status(name, {"Complete", "Failed"}) for name in names]
+    assert [job.exit_code for job in jobs] == list(range(len(names)))
+    assert Counter((alone.folder / "ran").read_text().split()) == Counter(names)
+    assert all(list(client.get_job_logs(name)) == [name] for name in names)
+    assert len(client.list_jobs()) == len(names)
