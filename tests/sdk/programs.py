@@ -168,6 +168,16 @@ PROGRAMS = {
         """,
         "1",
     ),
+    "a class body that calls a helper which reads a global": (
+        """
+        WIDTH = 4
+        def doubled(): return WIDTH * 2
+        class Config:
+            _size = doubled()
+        def fit(): print(Config._size, WIDTH)
+        """,
+        "8 4",
+    ),
     "a class inside a function": (
         """
         def main(width):

@@ -48,6 +48,15 @@ class _Call:
         self.on_pickle = on_pickle
 
 
+class _Later:
+    """Loads as the calls that `decide` returns. It is asked only when the pickler gets here, because the job
+    loads in the order of pickling, and what is needed depends on what has come before.
+    """
+
+    def __init__(self, decide: Callable[[], list[_Call]]) -> None:
+        self.decide = decide
+
+
 class _Scope:
     """Globals here, and the namespace that stands for them in the job."""
 
@@ -92,6 +101,8 @@ class Packer(pickle.Pickler):
             if obj.on_pickle:
                 obj.on_pickle()
             return obj.reduction
+        if isinstance(obj, _Later):
+            return rebuild.discard, tuple(obj.decide())
         if isinstance(obj, ModuleType):
             return self._module(obj).reduction
         if isinstance(obj, type):
@@ -184,12 +195,11 @@ class Packer(pickle.Pickler):
         else:
             shipped_code = _Call(rebuild.unmarshalled, marshal.dumps(code), sys.version_info[:2], code.co_name)
 
-        cells, effects = {}, []
+        cells: dict[str, _Call] = {}
+        effects: list[object] = []
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if id(cell) not in self._cells:
-                self._cells[id(cell)] = _Call(rebuild.cell)
-                effects += self._fill(name, cell)
-            cells[name] = self._cells[id(cell)]
+            cells[name] = self._cells.setdefault(id(cell), _Call(rebuild.cell))
+            effects.append(_Later(functools.partial(self._fill, name, cell)))
         if apart:
             scope = self._scope(values)
             namespace = scope.namespace
@@ -244,27 +254,30 @@ class Packer(pickle.Pickler):
         state = [*after, _Call(rebuild.set_attributes, made, attributes or {})]
         return rebuild.executed, arguments, state, None, None, rebuild.discard
 
-    def _bindings(self, scope: _Scope, wanted: list[str], code: CodeType, *, again: bool) -> list[_Call]:
-        """What gives these globals their values in the job. `again`: even if that is already under way."""
-        bindings, last = [], []
-        for name in wanted:
-            if name not in scope.values:
-                continue  # A builtin, or a name that the code expects to be missing or sets itself.
-            value = scope.values[name]
-            if isinstance(value, ModuleType):
-                value = self._module(value, names.all_words(code))
-            elif name in scope.bound and not again:
-                continue
-            elif origin := self._origin(scope, name):
-                self.imports.add(origin[0])
-                value = _Call(rebuild.imported, *origin)
-            elif name not in scope.bound and self._is_registry(value):
-                # Defining its classes may add them to it, so an empty one stands in until they exist.
-                last.append(self.named(name, value, scope.namespace))
-                value = _Call(type(value))
-            scope.bound.add(name)
-            bindings.append(self.named(name, value, scope.namespace))
-        return bindings + last
+    def _bindings(self, scope: _Scope, wanted: list[str], code: CodeType, *, again: bool) -> list[object]:
+        """What gives these globals their values in the job. `again`: even if that is already under way.
+
+        A name that is not in the scope is a builtin, or one that the code expects to be missing or sets itself.
+        """
+        present = [name for name in wanted if name in scope.values]
+        present.sort(key=lambda name: self._is_registry(scope.values[name]))
+        return [_Later(functools.partial(self._binding, scope, name, code, again)) for name in present]
+
+    def _binding(self, scope: _Scope, name: str, code: CodeType, again: bool) -> list[_Call]:
+        value, first = scope.values[name], name not in scope.bound
+        scope.bound.add(name)
+        values: list[object] = [value]
+        if isinstance(value, ModuleType):
+            values = [self._module(value, names.all_words(code))]
+        elif not first and not again:
+            values = []
+        elif origin := self._origin(scope, name):
+            self.imports.add(origin[0])
+            values = [_Call(rebuild.imported, *origin)]
+        elif first and self._is_registry(value):
+            # Defining its classes may add them to it, so an empty one stands in until they exist.
+            values = [_Call(type(value)), value]
+        return [self.named(name, each, scope.namespace) for each in values]
 
     def _origin(self, scope: _Scope, name: str) -> tuple[str, str] | None:
         """Where to import a global from. A copy of `os.environ` or of `random.shuffle` would not be the same."""
