@@ -87,6 +87,19 @@ PROGRAMS = {
         """,
         "23416728348467685 hi HI P",
     ),
+    "singledispatch": (
+        """
+        from functools import singledispatch
+        @singledispatch
+        def kind(x): return "any"
+        @kind.register
+        def _(x: int): return "int"
+        @kind.register
+        def _(x: list): return [kind(item) for item in x]
+        def fit(): print(kind([1, ""]))
+        """,
+        "['int', 'any']",
+    ),
     "classes": (
         """
         from __future__ import annotations

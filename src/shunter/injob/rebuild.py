@@ -109,6 +109,10 @@ def set_attributes(target: object, attributes: dict[str, object]) -> None:
         setattr(target, name, value)
 
 
+def call(target: Any, *arguments: object) -> None:
+    target(*arguments)
+
+
 def discard(*_: object) -> None:
     """For pickled values that matter only for what loading them does."""
 

@@ -17,7 +17,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from shunter.injob import rebuild
@@ -251,7 +251,7 @@ class Packer(pickle.Pickler):
         self._note(statement.located, code, values)
         source = (text, statement.located.source.filename, line, flags)
         arguments = (id(made), source, statement.name, scope.namespace, before, done)
-        state = [*after, _Call(rebuild.set_attributes, made, attributes or {})]
+        state = [*after, _Call(rebuild.set_attributes, made, attributes or {}), *_overloads(made)]
         return rebuild.executed, arguments, state, None, None, rebuild.discard
 
     def _bindings(self, scope: _Scope, wanted: list[str], code: CodeType, *, again: bool) -> list[object]:
@@ -316,6 +316,15 @@ def _owner(obj: object, values: Globals) -> type | None:
     path, _, name = getattr(obj, "__qualname__", "").rpartition(".")
     owner = _find(values, path)
     return owner if isinstance(owner, type) and getattr(owner, name, None) is obj else None
+
+
+def _overloads(function: object) -> list[_Call]:
+    """What `functools.singledispatch` was told by later statements. Without them it would run, and be wrong."""
+    registry = getattr(function, "registry", None) if isinstance(function, FunctionType) else None
+    if not isinstance(registry, MappingProxyType):
+        return []
+    register = _Call(getattr, function, "register")
+    return [_Call(rebuild.call, register, kind, overload) for kind, overload in registry.items() if kind is not object]
 
 
 def _class_data(cls: type) -> Globals:

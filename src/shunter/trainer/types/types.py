@@ -7,8 +7,48 @@ from datetime import datetime
 from enum import Enum
 from typing import Any
 
-from shunter.trainer.types.initializers import Initializer
-from shunter.trainer.types.torchtune import TorchTuneConfig
+from shunter.trainer.types.initializers import (
+    DataCacheInitializer,
+    HuggingFaceDatasetInitializer,
+    HuggingFaceModelInitializer,
+    Initializer,
+    S3DatasetInitializer,
+    S3ModelInitializer,
+)
+from shunter.trainer.types.torchtune import (
+    DataFormat,
+    DataType,
+    LoraConfig,
+    Loss,
+    TorchTuneConfig,
+    TorchTuneInstructDataset,
+)
+
+__all__ = [
+    "BuiltinTrainer",
+    "CustomTrainer",
+    "CustomTrainerContainer",
+    "DataCacheInitializer",
+    "DataFormat",
+    "DataType",
+    "Event",
+    "HuggingFaceDatasetInitializer",
+    "HuggingFaceModelInitializer",
+    "Initializer",
+    "LoraConfig",
+    "Loss",
+    "Runtime",
+    "RuntimeKind",
+    "RuntimeTrainer",
+    "S3DatasetInitializer",
+    "S3ModelInitializer",
+    "Step",
+    "TorchTuneConfig",
+    "TorchTuneInstructDataset",
+    "TrainJob",
+    "TrainJobTemplate",
+    "TrainerType",
+]
 
 UNKNOWN = "Unknown"
 
