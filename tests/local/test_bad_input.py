@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import pytest
 
 
@@ -9,6 +12,7 @@ import pytest
         ("run -- no-such-program", "program 'no-such-program' was not found on PATH; check its spelling"),
         ("run -- train.py", "run it with Python: python train.py"),
         ("run -- ./plain.sh", "run `chmod +x ./plain.sh`"),
+        ("run -- ./stale.sh", "asks for '/no/python', which does not exist"),
         ("run -- ./windows.sh", "Windows line endings"),
         (
             "run --nodes 2 --gpus 8 -- true",
@@ -35,8 +39,9 @@ import pytest
 def test_one_line_no_traceback_and_nothing_left_behind(shunter, arguments, complaint):
     (shunter.folder / "train.py").touch()
     (shunter.folder / "plain.sh").touch()
-    (shunter.folder / "windows.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
-    (shunter.folder / "windows.sh").chmod(0o755)
+    for name, text in (("windows.sh", b"#!/bin/sh\r\ntrue\r\n"), ("stale.sh", b"#!/no/python\n")):
+        (shunter.folder / name).write_bytes(text)
+        (shunter.folder / name).chmod(0o755)
     before = set(shunter.home.glob("jobs/*"))
     result = shunter(*arguments.split(), code=2)
     (line,) = result.stderr.splitlines()
@@ -58,13 +63,31 @@ def test_bad_settings_start_no_daemon(alone):
     assert [path.name for path in alone.home.iterdir()] == ["config.toml"]
 
 
-def test_a_daemon_can_be_stopped_whatever_the_settings_say(alone):
-    alone("daemon", "start")
-    alone.configure("[machine")
-    assert "is not valid TOML" in alone("jobs", code=2).stderr
+def test_a_slip_in_the_settings_stops_new_jobs_but_not_control_of_old_ones(alone):
+    doomed = alone.start(*alone.gated("never"))
+    with alone.popen("run", *alone.python("print('up'); wait_for('go')")) as run:
+        run.stdout.readline()
+        alone.configure("[machine")
+        assert "is not valid TOML" in alone("run", "--", "true", code=2).stderr
+        assert "is not valid TOML" in alone("cancel", doomed).stderr
+        alone.open()
+        assert run.wait() == 0
     assert alone("daemon", "stop").stdout == "the daemon has stopped\n"
 
 
 def test_a_home_that_is_a_file(alone):
     (line,) = alone("jobs", env={"SHUNTER_HOME": str(alone.home / "config.toml")}, code=2).stderr.splitlines()
     assert "set SHUNTER_HOME to a folder" in line
+
+
+def test_piped_input_that_a_job_will_not_see_is_pointed_out(shunter):
+    assert "no standard input" in shunter("run", "--", "python", "-", input="print(1)").stderr
+    assert "no standard input" not in shunter("run", "--", "true", input="unrelated").stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_that_cannot_be_written_is_not_a_failed_job(shunter):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(shunter.command("run", "echo", "hi"), stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 74
+    assert result.stderr.splitlines()[-1] == "shunter: cannot use standard output: No space left on device"

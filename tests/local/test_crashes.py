@@ -10,7 +10,7 @@ import psutil
 
 from shunter.trainer import TrainerClient
 from shunter.trainer.options import Name, TrainerCommand
-from tests.harness import is_alive, until
+from tests.harness import SHUNTER, is_alive, until
 
 CHATTY = """
     import shunter
@@ -65,6 +65,22 @@ def test_an_attached_run_prints_each_line_once_across_a_crash(alone):
         alone.open("b")
         assert seen + run.stdout.read() == LINES
     assert run.returncode == 0
+
+
+def test_a_daemon_that_a_job_restarted_outlives_that_job_with_the_jobs_that_it_started(alone):
+    script = (
+        f"import subprocess; wait_for('a'); subprocess.run([{SHUNTER!r}, 'jobs']); open('asked', 'w'); wait_for('b')"
+    )
+    driver = alone.start("--grace", "0", *alone.python(script))
+    alone.reach(driver, "Running")
+    alone.kill_daemon()
+    alone.open("a")
+    until((alone.folder / "asked").exists)
+    daemon, bystander = alone.daemon_pid(), alone.start(*alone.gated())
+    alone.reach(bystander, "Running")
+    alone("cancel", driver)
+    alone.open()
+    assert (alone.finish(bystander)["state"], alone.daemon_pid()) == ("Complete", daemon)
 
 
 def test_a_timeout_holds_with_no_daemon(alone):

@@ -68,6 +68,9 @@ def test_listing_jobs_imports_nothing_heavy(shunter):
         ("uv run torchrun train.py", True),
         ("env A=1 accelerate launch train.py", True),
         ("bash -lc 'cd src && torchrun train.py'", True),
+        ("bash -eo pipefail -c 'torchrun train.py'", True),
+        ("uv run --with accelerate --with deepspeed python train.py", False),
+        ("deepspeed --num_gpus 2 train.py", True),
         ("bash launches.sh", True),
         ("./launches.sh", True),
         ("sh mentions.sh", False),
@@ -75,6 +78,6 @@ def test_listing_jobs_imports_nothing_heavy(shunter):
 )
 def test_a_command_that_starts_its_own_processes_is_recognised(tmp_path, monkeypatch, command, expected):
     (tmp_path / "launches.sh").write_text("#!/usr/bin/env bash\nexec torchrun train.py\n")
-    (tmp_path / "mentions.sh").write_text("# not torchrun\npython torchrun_free.py\n")
+    (tmp_path / "mentions.sh").write_text("# not torchrun\necho 'no torchrun here'\npython torchrun_free.py\n")
     monkeypatch.chdir(tmp_path)
     assert has_own_launcher(shlex.split(command)) is expected

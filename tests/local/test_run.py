@@ -74,6 +74,19 @@ def test_a_job_has_its_submitters_surroundings_and_not_the_daemons(alone):
     assert result.stdout.split("\n") == [str(alone.folder.resolve()), "0002", "300", "unset", "y", ""]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
+def test_limits_follow_each_submitter_and_not_whoever_started_the_daemon(alone):
+    def restrict():
+        resource.setrlimit(resource.RLIMIT_CPU, (1000, resource.getrlimit(resource.RLIMIT_CPU)[1]))
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+    script = alone.python("import resource as r; print(r.getrlimit(r.RLIMIT_CPU)[0], len(os.sched_getaffinity(0)))")
+    assert alone("run", *script, preexec_fn=restrict).stdout == "1000 1\n"
+    ours = f"{resource.getrlimit(resource.RLIMIT_CPU)[0]} {len(os.sched_getaffinity(0))}\n"
+    assert alone("run", *script).stdout == ours
+    assert alone("run", "nice", preexec_fn=lambda: os.nice(19)).stdout == "19\n"
+
+
 def test_arguments_and_variables_arrive_byte_for_byte(shunter):
     words = [b"$HOME `id` ; * 'a' \"b\"", b"", b"--lr", b"caf\xe9", "é\n".encode()]
     script = "print([os.fsencode(word) for word in (*sys.argv[1:], os.environ['ODD'])])"

@@ -1,4 +1,5 @@
 import os
+import shlex
 import signal
 from pathlib import Path
 
@@ -132,6 +133,16 @@ def test_a_second_ctrl_c_skips_the_grace_period(shunter):
     session.sendintr()
     assert exit_code(session) == 130
     assert shunter.json("jobs")[0]["replicas"][0]["exit_code"] == 137
+
+
+def test_ctrl_c_cancels_through_a_pipe_and_stops_a_shells_loop(shunter):
+    run = shlex.join(shunter.command("run", *shunter.python("while True: print('up'); time.sleep(0.001)")))
+    for body in (run, f"{run} | cat"):
+        session = pexpect.spawn("bash", ["-c", f"for n in 1 2; do {body}; done"], env=shunter.env, timeout=PATIENCE)
+        session.expect("up")
+        session.sendintr()
+        exit_code(session)
+    assert [shunter.finish(job["name"])["state"] for job in shunter.json("jobs")] == ["Cancelled"] * 2
 
 
 def test_ctrl_c_on_a_follower_leaves_the_job_running(shunter):

@@ -2,8 +2,10 @@
 
 import gzip
 import http.server
+import os
 import socket
 import subprocess
+import sysconfig
 import threading
 from importlib.resources import files
 from typing import NamedTuple
@@ -56,7 +58,10 @@ class Receiver:
             "--otlp-exporter-protocol=http",
             f"--otlp-exporter-endpoint=http://127.0.0.1:{self._sink.server_port}",
         ]
-        self._agent = subprocess.Popen(command)
+        # It is linked against libpython.
+        self._agent = subprocess.Popen(
+            command, env=os.environ | {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
+        )
         for port in self._ports.values():
             until(lambda port=port: _accepts(port), "rotel to listen")
 

@@ -141,6 +141,78 @@ PROGRAMS = {
         """,
         "0.1 3",
     ),
+    "classes, functions and private values set on a class afterwards": (
+        """
+        import math, threading
+        from fractions import Fraction
+        def relu(x): return max(x, 0)
+        def gelu(x): return "gelu"
+        class Config:
+            number, act, rounding, _seed, steps = float, relu, math.floor, 1, []
+            lock = threading.Lock()
+            def forward(self): return "old"
+        Config.number, Config.act, Config.rounding, Config._seed = Fraction, gelu, math.ceil, 2
+        Config.steps = [lambda: "step"]
+        Config.forward = lambda self: "new"
+        def fit():
+            c = Config
+            print(c.number.__name__, c.act(1), c.rounding(0.5), c._seed, c.steps[0](), c().forward(), c.lock.locked())
+        """,
+        "Fraction gelu 1 2 step new False",
+    ),
+    "defaults keep the values that they were defined with": (
+        """
+        import functools
+        from dataclasses import dataclass, field
+        SIZE, UNSET = 16, object()
+        class Net:
+            def __init__(self, size=SIZE, other=UNSET, *, wide=SIZE): self.facts = size, other is UNSET, wide
+            @staticmethod
+            def twice(size=SIZE * 2): return size
+        @dataclass
+        class Config:
+            size: int = SIZE
+            layers: list = field(default_factory=list)
+        @functools.lru_cache
+        def cached(size=SIZE): return size
+        SIZE = 32
+        def fit(): print(Net().facts, Net.twice(), Config(), cached(), SIZE)
+        """,
+        "(16, True, 16) 32 Config(size=16, layers=[]) 16 32",
+    ),
+    "the class of the branch that ran": (
+        """
+        import enum
+        from dataclasses import dataclass
+        if True:
+            @dataclass
+            class Config:
+                lr: float = 0.1
+            class Mode(enum.Enum):
+                A = 1
+        else:
+            @dataclass
+            class Config:
+                lr: float = 9.9
+                extra: int = 0
+            class Mode(enum.Enum):
+                A = 2
+        def fit(): print(Config(), Mode.A.value)
+        """,
+        "Config(lr=0.1) 1",
+    ),
+    "a logger keeps its level": (
+        """
+        import logging, sys
+        logging.basicConfig(level=logging.INFO)
+        log = logging.getLogger(__name__)
+        def fit():
+            sys.stderr = sys.stdout
+            log.debug("hidden")
+            log.info("shown")
+        """,
+        "shown",
+    ),
     "a registry of classes": (
         """
         MODELS = {}

@@ -12,7 +12,7 @@ from shunter.injob import variables
 START = Path(injob.__file__).with_name("start.py")
 PACK = """
 from shunter.sdk.shipping.bundle import pack_call as _pack
-open("bundle", "wb").write(_pack(fit, globals().get("ARGS", {})))
+open("bundle", "wb").write(_pack(fit, globals().get("ARGS", {}), ["GIVEN"], print))
 """
 
 

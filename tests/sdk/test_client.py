@@ -238,6 +238,8 @@ def test_a_deadline(client):
         ({"resources_per_node": {"gpu": 0.5}}, {}, "must be a whole number"),
         ({"resources_per_node": {"memory": "8GB"}}, {}, "write 8Gi"),
         ({"resources_per_node": {"cpus": 1}}, {}, "did you mean 'cpu'"),
+        ({"resources_per_node": [1]}, {}, "must be a dict"),
+        ({}, {"initializer": "hf://a/b"}, "no initializers"),
         ({"num_nodes": 0}, {}, "num_nodes"),
         ({"env": {"A": None}}, {}, r"env\['A'\] must be text"),
         ({"packages_to_install": "numpy"}, {}, "must be a list"),
@@ -260,7 +262,14 @@ def test_bad_input_is_a_value_error_and_leaves_no_job(client, trainer, arguments
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"timeout": 0}, {"polling_interval": 0}, {"timeout": 1, "polling_interval": 1}, {"status": {"Done"}}]
+    "arguments",
+    [
+        {"timeout": 0},
+        {"timeout": None},
+        {"polling_interval": 0},
+        {"timeout": 1, "polling_interval": 1},
+        {"status": {"Done"}},
+    ],
 )
 def test_bad_arguments_to_wait(client, arguments):
     with pytest.raises(ValueError, match=r"must be positive|cannot wait for 'Done'"):

@@ -72,6 +72,60 @@ def test_the_users_modules_travel_as_they_were_at_submit(tmp_path):
     assert ship(tmp_path, source, **files) == "('kg', 'data') 6 lazy {'lr': 0.1}"
 
 
+def test_settings_changed_in_the_users_modules_reach_all_the_code_that_reads_them(tmp_path):
+    config = """
+        import argparse, os
+        from dataclasses import dataclass
+        @dataclass
+        class Options:
+            depth: int = 1
+        LR, SEED = 0.001, 1
+        OUT = os.path.join("a", "b")
+        SIZES = {"batch": 1}
+        MODE = "unset"
+        _ready = False
+        PID = os.getpid()
+        IN_JOB = False
+        if "_SHUNTER_FUNCTION" in os.environ:
+            IN_JOB = True
+        options = Options()
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--name", required=True)
+        args = parser.parse_args()
+        def set_up():
+            global MODE, _ready
+            MODE, _ready = "fast", True
+        def show(sizes=SIZES): print(LR, SEED, OUT, sizes, MODE, options, args.name, PID == os.getpid(), IN_JOB != _ready)
+    """
+    source = """
+        import sys
+        sys.argv[1:] = ["--name", "given"]
+        import config
+        config.LR, config.OUT = 0.5, "elsewhere"
+        config.SIZES.update(batch=64)
+        config.options.depth = 3
+        config.set_up()
+        def fit(): config.show()
+    """
+    assert (
+        ship(tmp_path, source, config=config) == "0.5 1 elsewhere {'batch': 64} fast Options(depth=3) given True True"
+    )
+
+
+def test_a_global_read_from_a_variable_that_differs_in_the_job_is_warned_of(tmp_path):
+    source = """
+        import os
+        RANK = int(os.environ.get("RANK", 0))
+        IS_LEADER = RANK == 0
+        TOKEN = os.getenv("GIVEN")
+        HOME = os.environ.get("HOME")
+        LABEL = "RANK"
+        def fit(): print(IS_LEADER, TOKEN, HOME, LABEL)
+    """
+    warnings = [line.partition(" here")[0] for line in pack(tmp_path, source).stdout.splitlines()]
+    assert warnings == ["IS_LEADER was computed from $RANK", "TOKEN was computed from $GIVEN"]
+
+
 def test_a_function_from_a_module_does_not_run_that_module_again(tmp_path):
     job = """
         import pickle
@@ -118,7 +172,7 @@ def test_a_notebook(tmp_path):
         config.format(0.1),
         "class Net:\n    def out(self):\n        return math.floor(Config().lr * 100)",
         "def fit():\n    print('stale')",
-        "def fit():\n    print(Net().out())\n    raise KeyError('from a cell')",
+        "def fit():\n    display(Net().out())\n    raise KeyError('from a cell')",
         PACK,
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
@@ -158,6 +212,7 @@ def test_a_traceback_shows_the_users_file_line_and_text(tmp_path):
             "ARGS = {'rl': 1}\ndef fit(lr=1): pass",
             "func_args do not fit fit(lr): got an unexpected keyword argument 'rl'",
         ),
+        ("import threading\nclass C: pass\nC.lock = threading.Lock()\ndef fit(): C", "cannot ship 'C.lock'"),
         ("def fit(): yield", "fit is a generator"),
         ("fit = None", "pass it without calling it"),
         ("DATA = bytes(70 << 20)\ndef fit(): DATA", "over the limit of 64Mi"),

@@ -75,6 +75,17 @@ def test_one_trace_from_the_callers_span_into_the_jobs_threads_and_children(trac
     assert traced.client.get_job(name).trace_id == f"{traced.spans('pipeline')[0].context.trace_id:032x}"
 
 
+def test_a_tracer_of_the_callers_becomes_one_of_the_jobs(traced):
+    tracer = traced.provider.get_tracer("training")
+
+    def fit():
+        tracer.start_span("shipped").end()
+
+    traced.client.wait_for_job_status(traced.client.train(trainer=CustomTrainer(func=fit)))
+    assert traced.ancestry("shipped")[0] == "replica node-0"
+    assert traced.spans("shipped")[0].instrumentation_scope.name == "training"
+
+
 def test_waiting_again_replays_no_span_twice(traced):
     name = traced.client.train(trainer=CustomTrainer(func=hold))
     traced.client.wait_for_job_status(name, {"Running"})
@@ -126,7 +137,8 @@ def test_cancelling_a_silent_job_ends_its_processes_and_its_span_and_leaves_the_
 
 def test_no_variable_or_argument_reaches_a_span(traced, shunter, monkeypatch):
     def fit(token):
-        raise ValueError(f"rejected {token} {os.environ['KEY']} {os.environ['INHERITED']}")
+        with trace.get_tracer("user").start_as_current_span("log in"):
+            raise ValueError(f"rejected {token} {os.environ['KEY']} {os.environ['INHERITED']}")
 
     class Unshippable:
         def __reduce__(self):
@@ -143,6 +155,7 @@ def test_no_variable_or_argument_reaches_a_span(traced, shunter, monkeypatch):
     shunter("run", "--name", "command", "--", "false", "--password=s3cret", code=1)
     everything = [span.to_json() for span in traced.spans()] + [shunter.json("trace", job) for job in (name, "command")]
     assert "exited with code 1" in str(everything)
+    assert "rejected [redacted] [redacted] [redacted]" in str(everything)
     assert "s3cret" not in str(everything)
 
 

@@ -6,7 +6,7 @@ import threading
 from typing import Self
 
 from shunter.cli.logs import LogPrinter
-from shunter.cli.terminal import say
+from shunter.cli.terminal import exit_interrupted, say
 from shunter.model.errors import NotFoundError, ShunterError
 from shunter.model.state import EXIT_CANCELLED, JobState
 from shunter.model.units import format_duration
@@ -27,12 +27,16 @@ class Interrupts:
         self.count = 0
         self._jobs = jobs
         self._job: JobView | None = None
+        self._requests: list[threading.Thread] = []
 
     def __enter__(self) -> Self:
         self._previous = signal.signal(signal.SIGINT, self._on_interrupt)
         return self
 
     def __exit__(self, *_: object) -> None:
+        # Ctrl-C also ends `tee` in `run | tee`, and then we get here while the cancel is still on its way.
+        for request in self._requests:
+            request.join()
         signal.signal(signal.SIGINT, self._previous)
 
     def aim_at(self, job: JobView) -> None:
@@ -43,10 +47,11 @@ class Interrupts:
     def _on_interrupt(self, *_: object) -> None:
         self.count += 1
         if self.count > 2:
-            raise KeyboardInterrupt
+            exit_interrupted()
         if self._job is not None:
             # On a thread: the code that we interrupted may hold the locks that a request or a print needs.
-            threading.Thread(target=self._cancel, args=(self._job, self.count > 1), daemon=True).start()
+            self._requests.append(threading.Thread(target=self._cancel, args=(self._job, self.count > 1)))
+            self._requests[-1].start()
 
     def _cancel(self, job: JobView, force: bool) -> None:
         with contextlib.suppress(OSError):
@@ -55,7 +60,7 @@ class Interrupts:
             self._jobs.cancel(job.name, force=force)
 
 
-def attach(jobs: Jobs, job: JobView) -> int:
+def attach(jobs: Jobs, job: JobView, interrupts: Interrupts) -> int:
     """Returns the exit code for `run`."""
     say(f"job {job.name} " + (f"is queued: {job.message}" if job.state is JobState.QUEUED else "is starting"))
     try:
@@ -64,7 +69,9 @@ def attach(jobs: Jobs, job: JobView) -> int:
     except NotFoundError:
         say(f"job {job.name} was deleted")
         return EXIT_CANCELLED
-    except BrokenPipeError:
+    except OSError:
+        if interrupts.count:
+            return EXIT_CANCELLED
         say(f"job {job.name} goes on without a reader; stop it with `shunter cancel {job.name}`")
         raise
     if CONSOLE in job.trace_exporters and job.trace_sampled:

@@ -8,7 +8,7 @@ import sys
 import click
 
 from shunter import __version__
-from shunter.cli.terminal import say
+from shunter.cli.terminal import exit_interrupted, say
 from shunter.model.errors import InvalidInputError, ShunterError, did_you_mean
 
 _MODULE_OF_COMMAND = {
@@ -38,17 +38,19 @@ class _Commands(click.Group):
         try:
             code = super().invoke(ctx)
             sys.stdout.flush()
-        except BrokenPipeError:
-            # Click would exit with 1, which from `run` or `wait` would say that the job failed.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 128 + signal.SIGPIPE
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again at exit.
+            if isinstance(error, BrokenPipeError):
+                # Click would exit with 1, which from `run` or `wait` would say that the job failed.
+                return 128 + signal.SIGPIPE
+            say(f"cannot use {error.filename or 'standard output'}: {error.strerror or error}")
+            return os.EX_IOERR
         return code
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _MODULE_OF_COMMAND:
-            command: click.Command = getattr(
-                importlib.import_module(f"shunter.cli.{_MODULE_OF_COMMAND[cmd_name]}"), cmd_name
-            )
+            module = importlib.import_module(f"shunter.cli.{_MODULE_OF_COMMAND[cmd_name]}")
+            command: click.Command = getattr(module, cmd_name)
             return command
         if ctx.resilient_parsing:
             return None
@@ -72,6 +74,10 @@ def shunter(backend: str | None, namespace: str | None) -> None:
 
 
 def main() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, exit_interrupted)
+    if sys.stdout is None:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
@@ -91,5 +97,3 @@ def _run() -> int:
     except ShunterError as error:
         say(str(error))
         return _BAD_INPUT if isinstance(error, ValueError) else 1
-    except click.Abort:
-        return 128 + signal.SIGINT

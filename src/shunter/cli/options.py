@@ -8,7 +8,7 @@ import click
 
 from shunter.cli.terminal import say
 from shunter.model.errors import ShunterError
-from shunter.sdk.jobs import Jobs, open_jobs
+from shunter.sdk.jobs import open_jobs
 
 Command = Callable[..., Any]
 
@@ -20,8 +20,10 @@ def with_jobs(command: Command) -> Command:
     @click.option("-n", "--namespace", metavar="NAME", help="Keeps a set of job names apart.  [default: default]")
     @functools.wraps(command)
     def connected(backend: str | None, namespace: str | None, **arguments: Any) -> Any:
-        before = click.get_current_context().find_root().params
-        return command(open_jobs(backend or before["backend"], namespace or before["namespace"], say), **arguments)
+        context = click.get_current_context()
+        before, strict = context.find_root().params, context.command.name in ("run", "jobs")
+        jobs = open_jobs(backend or before["backend"], namespace or before["namespace"], say, strict=strict)
+        return command(jobs, **arguments)
 
     return connected
 
@@ -50,7 +52,8 @@ def job_names(command: Command) -> Command:
 def _complete_name(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Pressing Tab never starts a daemon."""
     try:
-        jobs: Jobs = open_jobs(context.params.get("backend"), context.params.get("namespace"), say, start=False)
+        given = context.params
+        jobs = open_jobs(given.get("backend"), given.get("namespace"), say, start=False, strict=True)
         return [job.name for job in jobs.search(most_finished=500).jobs if job.name.startswith(typed)]
     except ShunterError:
         return []

@@ -1,3 +1,5 @@
+import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -5,11 +7,12 @@ import click
 
 from shunter.cli.attach import Interrupts, attach
 from shunter.cli.options import Command, with_jobs
-from shunter.cli.terminal import say
+from shunter.cli.terminal import exit_interrupted, say
 from shunter.frameworks.runtimes import RUNTIMES
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE
 from shunter.model.resources import Resources
+from shunter.model.state import EXIT_CANCELLED
 from shunter.model.units import parse_count, parse_cpu, parse_duration, parse_memory
 from shunter.sdk.jobs import Jobs
 from shunter.sdk.submitting import IMAGE_NOTE, JobRequest, parse_priority, submit
@@ -96,7 +99,12 @@ def run(
         if detach and not interrupts.count:
             print(job.name)
             return 0
-        return attach(jobs, job)
+        code = attach(jobs, job, interrupts)
+    if interrupts.count and code == EXIT_CANCELLED:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        exit_interrupted()
+    return code
 
 
 def _variables(settings: tuple[str, ...]) -> dict[str, str]:

@@ -1,8 +1,11 @@
 """Writing for people and for scripts. Data goes to standard output, and remarks to standard error."""
 
+import contextlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import click
 import msgspec
@@ -22,6 +25,15 @@ _NARROWEST_LAST_COLUMN = 20
 
 def say(message: str) -> None:
     click.echo(f"shunter: {printable(message)}", err=True)
+
+
+def exit_interrupted(*_: object) -> NoReturn:
+    """Exit with 130. A shell at a terminal stops its loop or script only if we die of the signal, so there we do."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == os.getpgrp() and os.getsid(0) != os.getpid():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+    os._exit(128 + signal.SIGINT)
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:

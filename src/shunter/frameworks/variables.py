@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shunter.model.job import Job, Replica
+from shunter.model.job import Job, Replica, Role, TraceContext
 
 
 class Process(NamedTuple):
@@ -58,3 +58,12 @@ def for_xgboost(process: Process) -> dict[str, str]:
         "DMLC_NUM_WORKER": str(process.job.world_size),
         "DMLC_TASK_ID": str(process.rank),
     }
+
+
+def _every_variable() -> frozenset[str]:
+    job = Job(uid="", name="", runtime="", roles=(Role(),), trace=TraceContext(""))
+    process = Process(job, next(job.replicas()), 0, "", 0)
+    return frozenset(for_torch(process) | for_jax(process) | for_xgboost(process))
+
+
+EVERY_VARIABLE = _every_variable()

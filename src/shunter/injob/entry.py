@@ -7,7 +7,7 @@ import pickle
 import sys
 import time
 
-from shunter.injob import rebuild, snapshot, tracing, variables
+from shunter.injob import rebuild, redaction, snapshot, tracing, variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def main(namespace: dict[str, Any]) -> None:
         if not spawned:
             tracing.record_own_span("prepare function", started, type(error).__name__)
         raise
+    redaction.remember(arguments)
     if spawned:
         return
     tracing.record_own_span("prepare function", started)
@@ -46,15 +47,17 @@ def _load(namespace: dict[str, Any], spawned: bool) -> tuple[Any, dict[str, Any]
     if bundle["format"] != BUNDLE_FORMAT:
         raise SystemExit("shunter: this function was shipped by a newer Shunter; upgrade, then submit again")
     if not spawned:
-        sys.argv[:] = [bundle["script"]]
         same_python = bundle["python"] == tuple(sys.version_info[:2])
         sys.path[:0] = [path for path in bundle["path"] if path not in sys.path]
         if same_python:
             # After our own, so that packages installed for this job win.
             sys.path += [path for path in bundle["site_path"] if path not in sys.path]
-    snapshot.install(bundle["modules"])
+    snapshot.install(bundle["modules"], bundle["module_data"])
     rebuild.prepare(namespace, bundle["partial_modules"], bundle["lines"])
+    # A module that parses the command line as it is imported must see the one that it saw at submit.
+    sys.argv[:] = bundle["argv"]
     function, arguments = pickle.loads(bundle["call"])
+    sys.argv[:] = [bundle["script"]]
     return function, arguments
 
 

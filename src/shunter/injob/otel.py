@@ -12,7 +12,7 @@ from typing import Any
 
 from opentelemetry import context, trace
 
-from shunter.injob import journal, variables
+from shunter.injob import journal, redaction, variables
 
 _MOST_SPANS_PER_PROCESS = 50_000
 
@@ -129,16 +129,23 @@ def _write(span: Any, self_exported: bool) -> None:
         "start": span.start_time / 1e9,
         "end": span.end_time / 1e9 if span.end_time else None,
         "status": "running" if not span.end_time else "error" if failed else "ok",
-        "message": span.status.description or "",
+        "message": redaction.redact(span.status.description or ""),
         "attributes": _plain(span.attributes or {}),
         "events": [
-            {"name": str(event.name), "time": event.timestamp / 1e9, "attributes": _plain(event.attributes or {})}
+            {"name": str(event.name), "time": event.timestamp / 1e9, "attributes": _of_event(event)}
             for event in span.events
         ],
         "kind": span.kind.name,
         "scope": span.instrumentation_scope.name if span.instrumentation_scope else "",
     }
     journal.append(variables.SPANS_FILE, {"span": record, "self_exported": self_exported})
+
+
+def _of_event(event: Any) -> dict[str, Any]:
+    attributes: dict[str, Any] = _plain(event.attributes or {})
+    for key in attributes.keys() & {"exception.message", "exception.stacktrace"}:
+        attributes[key] = redaction.redact(str(attributes[key]))
+    return attributes
 
 
 def _plain(value: Any) -> Any:

@@ -109,8 +109,31 @@ def set_attributes(target: object, attributes: dict[str, object]) -> None:
         setattr(target, name, value)
 
 
-def call(target: Any, *arguments: object) -> None:
-    target(*arguments)
+def call(target: Any, *arguments: object) -> object:
+    return target(*arguments)
+
+
+def set_defaults(made: Any, member: str | None, defaults: dict[int | str, object]) -> None:
+    """Of a function, or of a method if `member` names one: by position among the defaults, or by keyword."""
+    target = made if member is None else vars(made).get(member)
+    while not isinstance(target, types.FunctionType) or hasattr(target, "__wrapped__"):
+        target = getattr(target, "__wrapped__", None) or getattr(target, "__func__", None)
+        if target is None:
+            return
+    target.__defaults__ = tuple(defaults.get(at, old) for at, old in enumerate(target.__defaults__ or ())) or None
+    target.__kwdefaults__ = {key: defaults.get(key, old) for key, old in (target.__kwdefaults__ or {}).items()} or None
+
+
+def logger(name: str | None, level: int, root_level: int) -> object:
+    """With the levels that it had. No handler is added, so the function's own `basicConfig` still works."""
+    import logging
+
+    found = logging.getLogger(name)
+    logging.root.setLevel(root_level)
+    found.setLevel(level)
+    if logging.lastResort is not None:
+        logging.lastResort.setLevel(min(logging.lastResort.level, found.getEffectiveLevel()))
+    return found
 
 
 def discard(*_: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import sys
 from importlib.machinery import ModuleSpec
 
@@ -11,19 +12,36 @@ from shunter.injob.rebuild import remember_source
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
+    from typing import Any
 
     # The file (none for a namespace package), its text, and a package's folders.
     Source = tuple[str | None, str, list[str] | None]
 
 
-def install(modules: dict[str, Source]) -> None:
+def install(modules: dict[str, Source], data: dict[str, bytes]) -> None:
     if modules:
-        sys.meta_path.insert(0, _Snapshot(modules))
+        sys.meta_path.insert(0, _Snapshot(modules, data))
+
+
+def _restore(module: ModuleType, data: bytes) -> None:
+    """Settings as they were at submit. Containers change in place, since the module may hold them elsewhere."""
+    for name, (kind, value) in pickle.loads(data).items():
+        present: Any = getattr(module, name, None)
+        if kind == "fields":
+            getattr(present, "__dict__", {}).update(value)
+        elif isinstance(value, (dict, set)) and isinstance(present, type(value)):
+            present.clear()
+            present.update(value)
+        elif isinstance(value, list) and isinstance(present, list):
+            present[:] = value
+        else:
+            setattr(module, name, value)
 
 
 class _Snapshot:
-    def __init__(self, modules: dict[str, Source]) -> None:
+    def __init__(self, modules: dict[str, Source], data: dict[str, bytes]) -> None:
         self._modules = modules
+        self._data = data
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self._modules:
@@ -42,6 +60,8 @@ class _Snapshot:
         if filename is not None:
             remember_source(filename, [line + "\n" for line in text.split("\n")])
             exec(compile(text, filename, "exec", dont_inherit=True), vars(module))
+        if module.__name__ in self._data:
+            _restore(module, self._data[module.__name__])
 
     def get_source(self, name: str) -> str:
         return self._modules[name][1]

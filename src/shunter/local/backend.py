@@ -17,6 +17,7 @@ from shunter.local.machine import describe_machine
 from shunter.local.scheduler import Scheduler
 from shunter.local.settings import read_settings
 from shunter.local.store import Store, StoredJob
+from shunter.local.supervisor import limits
 from shunter.model import views
 from shunter.model.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
 from shunter.model.submission import Submission
@@ -55,8 +56,7 @@ class LocalBackend:
             await self._collect(uid)
 
     async def info(self) -> views.DaemonInfo:
-        with contextlib.suppress(InvalidInputError):  # This must answer, so that the daemon can be stopped.
-            self._reload_settings()
+        self._reload_settings()
         home, controller = self._home, self._scheduler.controller
         return views.DaemonInfo(
             pid=os.getpid(),
@@ -74,15 +74,11 @@ class LocalBackend:
 
     async def submit(self, submission: Submission) -> views.Receipt:
         job = submission.job
-        self._reload_settings()
+        self._reload_settings(strict=True)
         if self._store.get(job.uid) is None:
             self._check(submission)
             self._scheduler.apply(events.Submit(job, submission.suspended), submission)
-        notes = []
-        cards = self._scheduler.controller.node.cards
-        if cards and not any(role.resources.gpus for role in job.roles):
-            notes.append(f"the job asks for no GPU, so it sees none of this machine's {plural(len(cards), 'GPU')}")
-        return views.Receipt(self._view(self._find(JobRef(job.namespace, job.name))), tuple(notes))
+        return views.Receipt(self._view(self._find(JobRef(job.namespace, job.name))), self._notes(submission))
 
     async def jobs(self, query: ListQuery) -> views.JobList:
         self._reload_settings()
@@ -176,8 +172,27 @@ class LocalBackend:
         if not runnable or job.needs_setup != (submission.packages is not None):
             raise InvalidInputError("the submission does not say what each of the job's steps runs")
 
-    def _reload_settings(self) -> None:
-        settings = read_settings(self._home.config_file)
+    def _notes(self, submission: Submission) -> tuple[str, ...]:
+        notes, origin = [], submission.origin
+        cards = self._scheduler.controller.node.cards
+        if cards and not any(role.resources.gpus for role in submission.job.roles):
+            notes.append(f"the job asks for no GPU, so it sees none of this machine's {plural(len(cards), 'GPU')}")
+        tighter = limits.out_of_reach(origin.limits) + ["nice"] * (os.getpriority(os.PRIO_PROCESS, 0) > origin.niceness)
+        if tighter and os.geteuid() != 0:
+            notes.append(
+                f"the daemon was started under tighter limits than yours ({', '.join(tighter)}), which the job "
+                "inherits; run `shunter daemon stop` to have it restart under yours"
+            )
+        return tuple(notes)
+
+    def _reload_settings(self, *, strict: bool = False) -> None:
+        """A slip in the file stops new jobs. It must not stop anyone from following or cancelling one."""
+        try:
+            settings = read_settings(self._home.config_file)
+        except InvalidInputError:
+            if strict:
+                raise
+            return
         if settings != self._settings:
             self._scheduler.apply(events.NodeChanged(describe_machine(settings)))
             self._settings = settings

@@ -19,6 +19,7 @@ from shunter import __version__
 from shunter.local import sockets
 from shunter.local.backend import LocalBackend
 from shunter.local.home import Home, open_private
+from shunter.local.supervisor import limits
 from shunter.model.errors import UnavailableError
 from shunter.server.routes import LONGEST_REQUEST_LINE, make_app
 
@@ -33,7 +34,7 @@ def serve(home: Home, on_ready: Callable[[], None]) -> None:
     """Run until asked to stop. Raises a `ShunterError` if the daemon cannot start."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
     os.umask(0o077)
-    _raise_file_limit()
+    _shed_starters_limits()
     try:
         for folder in (home.jobs, home.outbox, home.environments):
             folder.mkdir(parents=True, exist_ok=True)
@@ -120,8 +121,8 @@ def _is_at_home(home: Home, identity: os.stat_result) -> bool:
         return False
 
 
-def _raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+def _shed_starters_limits() -> None:
+    """The daemon serves every later client, whatever `ulimit`, `nice` or `taskset` its starter ran under."""
+    unlimited = dict.fromkeys(("AS", "CPU", "DATA", "FSIZE"), resource.RLIM_INFINITY)
+    limits.set_soft_limits(unlimited | {"NOFILE": _OPEN_FILES})
+    limits.set_scheduling(0, list(range(os.cpu_count() or 1)))

@@ -44,7 +44,9 @@ class Orders:
         return order | {
             "directory": unescape_os_text(origin.directory),
             "umask": origin.umask,
-            "open_files": origin.open_files,
+            "limits": origin.limits,
+            "niceness": origin.niceness,
+            "cpus": origin.cpus,
             "grace_seconds": self._launch.job.grace_seconds,
             "deadline": self._launch.deadline,
         }

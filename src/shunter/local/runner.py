@@ -22,7 +22,7 @@ import psutil
 import shunter
 from shunter.control import events
 from shunter.control.actions import Stop
-from shunter.injob.variables import STEP_MARK
+from shunter.injob.variables import SERVICE_MARK, STEP_MARK
 from shunter.local.home import Home
 from shunter.local.orders import Orders, step_mark
 from shunter.local.supervisor import protocol
@@ -39,7 +39,7 @@ _SUPERVISOR = (
     "import sys; sys.path.append(sys.argv.pop(1)); from shunter.local.supervisor.main import main; main()",
     str(Path(shunter.__file__).parent.parent),
 )
-_LOCALE_VARIABLES = ("LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
+_NEEDED_TO_START_PYTHON = ("LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
 
 StepEvent = events.StepUp | events.StepFailing | events.StepDown
 
@@ -68,6 +68,8 @@ class Runner:
         self._home = home
         self._emit = emit
         self._loop = asyncio.get_running_loop()
+        self._supervisor_environ = {name: os.environ[name] for name in _NEEDED_TO_START_PYTHON if name in os.environ}
+        self._supervisor_environ[SERVICE_MARK] = os.path.realpath(home.state)
         self._lifelines: dict[StepKey, int] = {}
         self._children: dict[StepKey, subprocess.Popen[bytes]] = {}
 
@@ -122,7 +124,7 @@ class Runner:
                 stdin=ends[0],
                 stdout=ends[1],
                 stderr=opened.enter_context(self._file(key, protocol.LOG).open("ab")),
-                env={name: os.environ[name] for name in _LOCALE_VARIABLES if name in os.environ},
+                env=self._supervisor_environ,
                 start_new_session=True,
             )
 

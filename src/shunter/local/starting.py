@@ -69,6 +69,7 @@ def _launch(home: Home) -> list[str]:
 
 def _run(home: Home, command: list[str]) -> str:
     environ = {name: value for name, value in os.environ.items() if name not in variables.ALL}
+    environ[variables.SERVICE_MARK] = os.path.realpath(home.state)
     if environ.get("PYTHONPATH"):
         environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, environ["PYTHONPATH"].split(os.pathsep)))
     with (

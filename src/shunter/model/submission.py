@@ -26,7 +26,10 @@ class Origin(Struct, frozen=True):
     directory: str
     environ: dict[str, str]
     umask: int
-    open_files: int
+    limits: dict[str, int]
+    """Soft resource limits, by their names without `RLIMIT_`."""
+    niceness: int
+    cpus: tuple[int, ...]
 
 
 class Packages(Struct, frozen=True):

@@ -3,13 +3,14 @@
 import os
 import re
 import shutil
+import stat
 from collections.abc import Sequence
 
 from shunter.model.errors import InvalidInputError
 
-_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed")
 _SHELLS = ("sh", "bash", "zsh", "dash", "ksh")
-_LAUNCHER_IN_SCRIPT = r"(?m)^[^#\n]*(?<![\w.-])(torchrun|torch\.distributed\.(run|launch)|accelerate launch)(?![\w.-])"
+_TORCH_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+_ONLY_MENTION = ("echo", "printf", "pip", "pip3", "which", "command", "type", "pkill", "pgrep", "grep")
 _SCRIPT_BYTES = 2**16
 
 
@@ -33,23 +34,60 @@ def check_program(program: str, search_path: str) -> None:
 
 def has_own_launcher(command: Sequence[str]) -> bool:
     """Whether the command runs torchrun or its like: directly, behind `env` or `uv run`, or in a shell."""
+    if command and re.match(r"#!.*\b\w{0,2}sh\b", text := _head(command[0])):
+        return _script_launches(text)
     for index, word in enumerate(command):
+        if os.path.basename(word) in _SHELLS:
+            script = _script_of_shell(command[index + 1 :])
+            return _script_launches(_head(script) or script)
+    return _launches(command)
+
+
+def reads_standard_input(command: Sequence[str]) -> bool:
+    """Whether the command seems to expect what is being piped to us."""
+    try:
+        mode = os.fstat(0).st_mode
+    except OSError:
+        return False
+    bare_interpreter = len(command) == 1 and os.path.basename(command[0]).startswith(("python", *_SHELLS))
+    return (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)) and (bare_interpreter or "-" in command)
+
+
+def _launches(words: Sequence[str]) -> bool:
+    for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
         name = os.path.basename(word)
-        if name in _LAUNCHERS:
+        is_a_value = before.startswith("--") and "=" not in before and before != "--"
+        if name in _TORCH_LAUNCHERS or (name, after) == ("accelerate", "launch"):
             return True
-        if name in _SHELLS:
-            script = next((later for later in command[index + 1 :] if not later.startswith("-")), "")
-            return re.search(_LAUNCHER_IN_SCRIPT, _head(script) or script) is not None
-        if name.endswith(".py") or word == "-c" or (index > 0 and command[index - 1] == "-m"):
+        if name == "deepspeed" and not is_a_value:
+            return True
+        if name.endswith(".py") or name in _ONLY_MENTION or word == "-c" or before == "-m":
             return False
-        if index == 0 and re.match(r"#!.*\b\w{0,2}sh\b", text := _head(word)):
-            return re.search(_LAUNCHER_IN_SCRIPT, text) is not None
     return False
 
 
+def _script_of_shell(arguments: Sequence[str]) -> str:
+    """The text after `-c`, or the file's name. `-o` takes a value, as in `-eo pipefail`."""
+    for before, word in zip(["", *arguments], arguments, strict=False):
+        if not word.startswith(("-", "+")) and not re.fullmatch(r"[-+][a-zA-Z]*[oO]", before):
+            return word
+    return ""
+
+
+def _script_launches(text: str) -> bool:
+    code = re.sub(r"(?m)(^|\s)#.*", "", text).replace("\\\n", " ")
+    return any(_launches([word.strip("\"'") for word in part.split()]) for part in re.split(r"[\n;&|()]", code))
+
+
 def _check_interpreter(program: str, head: str) -> None:
-    if head.startswith("#!") and head.partition("\n")[0].endswith("\r"):
+    first_line = head.partition("\n")[0]
+    if not first_line.startswith("#!"):
+        return
+    if first_line.endswith("\r"):
         raise InvalidInputError(f"{program!r} has Windows line endings, which break its #! line; save it with LF")
+    for interpreter in first_line[2:].split()[:1]:
+        if not os.path.exists(interpreter):
+            raise InvalidInputError(f"{program!r} asks for {interpreter!r}, which does not exist; mend its #! line")
 
 
 def _head(path: str) -> str:

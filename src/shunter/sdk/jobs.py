@@ -7,8 +7,9 @@ from typing import TypeVar
 
 import msgspec
 
+from shunter.local import sockets
 from shunter.local.home import Home
-from shunter.local.settings import BACKENDS, read_settings
+from shunter.local.settings import BACKENDS, Settings, read_settings
 from shunter.model import views
 from shunter.model.errors import InvalidInputError, NotFoundError
 from shunter.model.job import DEFAULT_NAMESPACE, check_name
@@ -21,10 +22,24 @@ _View = TypeVar("_View")
 
 
 def open_jobs(
-    backend: str | None, namespace: str | None, notify: Callable[[str], None], *, start: bool = True
+    backend: str | None,
+    namespace: str | None,
+    notify: Callable[[str], None],
+    *,
+    start: bool = True,
+    strict: bool = False,
 ) -> "Jobs":
+    """Unless `strict`, a slip in the settings is only noted while a daemon runs on the last good ones."""
     home = Home.find()
-    settings = read_settings(home.config_file)
+    try:
+        settings = read_settings(home.config_file)
+    except InvalidInputError as error:
+        running = None if strict else sockets.connect(home.socket)
+        if running is None:
+            raise
+        running.close()
+        notify(str(error))
+        settings = Settings()
     backend = backend or os.environ.get("SHUNTER_BACKEND") or settings.backend or "local"
     if backend not in BACKENDS:
         raise InvalidInputError(f"unknown backend {backend!r}; use 'local'")

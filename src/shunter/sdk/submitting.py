@@ -3,13 +3,13 @@
 import dataclasses
 import os
 import re
-import resource
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from shunter.frameworks.runtimes import PYTHON, TORCH, find_runtime
 from shunter.injob import variables
+from shunter.local.supervisor.limits import soft_limits
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE, TRAINER_ROLE, Job, Role, check_name
 from shunter.model.resources import Resources
@@ -51,6 +51,8 @@ class JobRequest:
 
 def submit(jobs: Jobs, request: JobRequest, parent: ParentSpan | None, notify: Callable[[str], None]) -> JobView:
     receipt = jobs.submit(build_submission(request, jobs.namespace, parent, notify))
+    if commands.reads_standard_input(request.command):
+        notify("a job has no standard input, so it will not see what you piped in; put that in a file")
     for note in receipt.notes:
         notify(note)
     return receipt.job
@@ -130,8 +132,15 @@ def _origin(environ: Mapping[str, str]) -> Origin:
         directory = os.getcwd()
     except FileNotFoundError:
         raise InvalidInputError("the current directory has been removed; change to one that exists") from None
-    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return Origin(escape_os_text(sys.executable), escape_os_text(directory), _escaped(environ), _umask(), open_files)
+    return Origin(
+        python=escape_os_text(sys.executable),
+        directory=escape_os_text(directory),
+        environ=_escaped(environ),
+        umask=_umask(),
+        limits=soft_limits(),
+        niceness=os.getpriority(os.PRIO_PROCESS, 0),
+        cpus=tuple(sorted(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else (),
+    )
 
 
 def _umask() -> int:

@@ -55,13 +55,13 @@ class TrainerClient:
     ) -> str:
         """Queue a job and return its name, once it is safely stored. Bad input is a ValueError."""
         with self._span("train") as span:
-            if initializer is not None and (initializer.dataset or initializer.model):
+            if initializer not in (None, Initializer()):
                 raise InvalidInputError("the local backend has no initializers; fetch the data in the function")
             request = request_for(runtime, trainer, options or (), self)
             if isinstance(trainer, CustomTrainer):
                 with self._tracing.span("pack function") as packing:
                     arguments = {} if trainer.func_args is None else trainer.func_args
-                    request.function = pack_call(trainer.func, arguments)
+                    request.function = pack_call(trainer.func, arguments, request.env, self._notify)
                     packing.set_attribute("shunter.function.bytes", len(request.function))
                 request.title = f"{function_name(trainer.func)}()"
             job = submit(self._jobs, request, as_parent(span), self._notify)

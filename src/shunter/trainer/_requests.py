@@ -57,7 +57,7 @@ def runtime_name(runtime: object) -> str:
 
 def _job_spec(options: Iterable[Option], trainer: Trainer | None, client: object) -> dict[str, Any]:
     """The options' settings, by dotted path."""
-    if callable(options):
+    if not isinstance(options, Iterable):
         raise InvalidInputError("options must be a list, such as options=[Name('my-job')]")
     document: dict[str, Any] = {}
     for option in options:
@@ -95,6 +95,8 @@ def _apply_options(request: JobRequest, settings: dict[str, Any]) -> None:
 
 
 def _resources(given: Mapping[str, Any]) -> Resources:
+    if not isinstance(given, Mapping):
+        raise InvalidInputError("resources_per_node must be a dict, such as {'cpu': 2, 'memory': '8Gi'}")
     amounts = {}
     for key, amount in given.items():
         if str(key).lower() not in _RESOURCE_NAMES:

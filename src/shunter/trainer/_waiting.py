@@ -34,8 +34,8 @@ def awaited_statuses(status: str | Collection[str]) -> set[str]:
 
 
 def check_times(timeout: float, polling_interval: float | None) -> None:
-    if not timeout > 0:
-        raise InvalidInputError(f"timeout must be positive, not {timeout}")
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise InvalidInputError(f"timeout must be positive seconds or math.inf, not {timeout!r}")
     if polling_interval is not None and not 0 < polling_interval < timeout:
         raise InvalidInputError(f"polling_interval must be positive and less than the timeout of {timeout}")
 

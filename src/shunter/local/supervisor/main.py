@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-import resource
 import select
 import signal
 import sys
 import time
 
-from shunter.local.supervisor import protocol, tree
+from shunter.injob.variables import SERVICE_MARK
+from shunter.local.supervisor import limits, protocol, tree
 from shunter.local.supervisor.output import Output
 
 TYPE_CHECKING = False
@@ -45,7 +45,7 @@ class _Supervisor:
         self._running: set[int] = set()
         self._poll = select.poll()
         self._is_subreaper = tree.become_subreaper()
-        self._signalled = False
+        self._spare = os.fsencode(f"{SERVICE_MARK}={os.environ[SERVICE_MARK]}")
         self._terminate_at: float | None = None
         self._kill_at: float | None = None
 
@@ -82,6 +82,7 @@ class _Supervisor:
         try:
             os.chdir(order["directory"])
             os.umask(order["umask"])
+            limits.set_scheduling(order["niceness"], order["cpus"])
             for variables in order["processes"]:
                 pids.append(self._spawn(order["environ"] | variables))
         except OSError as error:
@@ -100,9 +101,8 @@ class _Supervisor:
         self._pipes.add(reader)
         self._poll.register(reader, select.POLLIN)
         os.environ["PATH"] = environ.get("PATH", os.defpath)  # posix_spawnp searches ours, not the child's.
-        ours = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if writer < self._order["open_files"] < ours[0]:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (self._order["open_files"], ours[1]))
+        ours = limits.soft_limits()
+        limits.set_soft_limits(self._order["limits"])
         try:
             return os.posix_spawnp(
                 self._order["command"][0],
@@ -118,7 +118,7 @@ class _Supervisor:
                 setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
             )
         finally:
-            resource.setrlimit(resource.RLIMIT_NOFILE, ours)
+            limits.set_soft_limits(ours)
             os.close(writer)
 
     def _reap(self) -> bool:
@@ -129,7 +129,7 @@ class _Supervisor:
             except ChildProcessError:
                 return False
             if pid == 0:
-                return True
+                return bool(self._running) or tree.descendants(self._spare) != ([], True)
             if pid in self._running:
                 self._running.discard(pid)
                 self._ended(os.waitstatus_to_exitcode(status))
@@ -172,11 +172,11 @@ class _Supervisor:
             self._terminate_at = None
             if self._kill_at is None:
                 self._kill_at = now + self._order["grace_seconds"]
-                tree.send(tree.descendants(), signal.SIGTERM, signal.SIGCONT)
+                tree.send(tree.descendants(self._spare)[0], signal.SIGTERM, signal.SIGCONT)
         if self._kill_at is not None and now >= self._kill_at:
             # Again and again, since a process may fork between our looking and our killing.
             self._kill_at = now + _KILL_AGAIN_SECONDS
-            tree.send(tree.descendants(), signal.SIGKILL)
+            tree.send(tree.descendants(self._spare)[0], signal.SIGKILL)
 
     def _sleep_seconds(self) -> float:
         now = time.monotonic()

@@ -15,14 +15,22 @@ def become_subreaper() -> bool:
     return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
 
 
-def descendants() -> list[int]:
+def descendants(spare: bytes) -> tuple[list[int], bool]:
+    """The pids, and whether any was left out for having the entry `spare` in its environment.
+
+    A job that calls Shunter may restart the daemon. That daemon, with the jobs that it starts, lands in our
+    tree but is not ours to stop.
+    """
     children: dict[int, list[int]] = {}
     for pid, parent in _parents():
         children.setdefault(parent, []).append(pid)
-    found = list(children.pop(os.getpid(), ()))
+    found, spared = [os.getpid()], False
     for pid in found:
-        found += children.pop(pid, ())
-    return found
+        below = children.pop(pid, [])
+        ours = [child for child in below if not _has_entry(child, spare)]
+        found += ours
+        spared |= len(ours) < len(below)
+    return found[1:], spared
 
 
 def send(pids: list[int], *signals: int) -> None:
@@ -32,6 +40,14 @@ def send(pids: list[int], *signals: int) -> None:
                 os.kill(pid, number)
         except (ProcessLookupError, PermissionError):
             continue
+
+
+def _has_entry(pid: int, entry: bytes) -> bool:
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as environ:
+            return entry in environ.read().split(b"\0")
+    except OSError:
+        return False
 
 
 def _parents() -> list[tuple[int, int]]:

@@ -5,14 +5,19 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
+from shunter.frameworks.variables import EVERY_VARIABLE
+from shunter.injob import variables
 from shunter.injob.entry import BUNDLE_FORMAT
 from shunter.model.errors import InvalidInputError
 from shunter.model.submission import MAX_FUNCTION_BYTES
 from shunter.model.units import format_memory
-from shunter.sdk.shipping import modules
+from shunter.sdk.shipping import changes, modules
 from shunter.sdk.shipping.packer import PROTOCOL, Packer
+from shunter.sdk.shipping.source import sources_of
+
+_SET_FOR_EACH_PROCESS = {*variables.ALL, *EVERY_VARIABLE, "CUDA_VISIBLE_DEVICES"}
 
 
 class UnshippableError(InvalidInputError):
@@ -28,7 +33,13 @@ def function_name(function: Callable[..., object]) -> str:
     return str(getattr(target, "__name__", type(target).__name__))
 
 
-def pack_call(function: Callable[..., object], arguments: Mapping[str, object]) -> bytes:
+def pack_call(
+    function: Callable[..., object],
+    arguments: Mapping[str, object],
+    env: Collection[str],
+    notify: Callable[[str], None],
+) -> bytes:
+    """`env` names the variables that the job is given."""
     _check_call(function, arguments)
     module = getattr(_target(function), "__module__", None)
     home = module if isinstance(module, str) and modules.is_users_own(module) else None
@@ -38,6 +49,8 @@ def pack_call(function: Callable[..., object], arguments: Mapping[str, object]) 
         # Other shipped code imports the function's module, and both must see the same classes.
         packer, call = _pickle(function, arguments, None)
         sources = modules.snapshot(packer.imports)
+    differing = {*_SET_FOR_EACH_PROCESS, *env}
+    _warn_of_frozen_variables(packer, differing, notify)
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     bundle = {
         "format": BUNDLE_FORMAT,
@@ -45,7 +58,9 @@ def pack_call(function: Callable[..., object], arguments: Mapping[str, object]) 
         "script": function_name(function),
         "path": [entry for entry in path if not modules.is_site(entry) and not modules.is_standard(entry)],
         "site_path": [entry for entry in path if modules.is_site(entry)],
+        "argv": [str(word) for word in sys.argv],
         "modules": sources,
+        "module_data": _module_data(sources, packer, differing),
         "partial_modules": packer.partial_modules,
         "lines": packer.lines,
         "call": call,
@@ -70,6 +85,30 @@ def _pickle(function: Callable[..., object], arguments: Mapping[str, object], ho
         kind = "the argument " if not users and culprit in arguments else ""
         fix = "create it inside the function, or pass what is needed to create it"
         raise UnshippableError(f"cannot ship {kind}{culprit!r}{context}", error, fix) from error
+
+
+def _warn_of_frozen_variables(packer: Packer, differing: set[str], notify: Callable[[str], None]) -> None:
+    for values, shipped in packer.bound_globals():
+        for name, variable in changes.names_read_from(differing, sources_of(values)).items():
+            if name in shipped and not callable(values.get(name)):
+                notify(
+                    f"{name} was computed from ${variable} here, and every process of the job gets that value; "
+                    f"read ${variable} inside the function"
+                )
+
+
+def _module_data(shipped: Collection[str], packer: Packer, differing: set[str]) -> dict[str, bytes]:
+    loaded = [sys.modules[name] for name in shipped if getattr(sys.modules.get(name), "__file__", None)]
+    if not loaded:
+        return {}
+    submitters = [vars(sys.modules["__main__"]), *(values for values, _ in packer.bound_globals())]
+    assigned = changes.attributes_assigned(source for values in submitters for source in sources_of(values))
+    found = {}
+    for module in loaded:
+        for source in sources_of(vars(module)):
+            if data := changes.module_data(module, source, assigned, changes.names_read_from(differing, [source])):
+                found[module.__name__] = Packer(None).pack(data)
+    return found
 
 
 def _check_call(function: Callable[..., object], arguments: Mapping[str, object]) -> None:

@@ -8,7 +8,6 @@ goes as the statement that made it, which the job runs again. `shunter.injob.reb
 import __future__
 
 import builtins
-import enum
 import functools
 import io
 import marshal
@@ -16,12 +15,13 @@ import pickle
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
-from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
+from collections.abc import Iterable
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from shunter.injob import rebuild
-from shunter.sdk.shipping import modules, names, statements
+from shunter.sdk.shipping import changes, modules, names, special, statements
+from shunter.sdk.shipping.calls import Call, Later
 from shunter.sdk.shipping.source import Located, first_line, locate_function
 from shunter.sdk.shipping.statements import Statement
 
@@ -37,30 +37,16 @@ _FUNCTION_ATTRIBUTES = (
     "__dict__",
 )
 
+_ADDED_BUILTINS = ("display", "get_ipython")
+"""IPython puts these among the builtins, where the job will not find them."""
+
 Globals = dict[str, Any]
-
-
-class _Call:
-    """Loads as `function(*arguments)`. `on_pickle` runs when the pickler gets here."""
-
-    def __init__(self, function: Callable[..., object], *arguments: object, on_pickle: Any = None) -> None:
-        self.reduction = (function, arguments)
-        self.on_pickle = on_pickle
-
-
-class _Later:
-    """Loads as the calls that `decide` returns. It is asked only when the pickler gets here, because the job
-    loads in the order of pickling, and what is needed depends on what has come before.
-    """
-
-    def __init__(self, decide: Callable[[], list[_Call]]) -> None:
-        self.decide = decide
 
 
 class _Scope:
     """Globals here, and the namespace that stands for them in the job."""
 
-    def __init__(self, values: Globals, namespace: _Call) -> None:
+    def __init__(self, values: Globals, namespace: Call) -> None:
         self.values = values
         self.namespace = namespace
         self.bound: set[str] = set()
@@ -83,30 +69,36 @@ class Packer(pickle.Pickler):
         self.lines: dict[str, list[str]] = {}
         self._home = home
         self._scopes: dict[int, _Scope] = {}
-        self._cells: dict[int, _Call] = {}
+        self._cells: dict[int, Call] = {}
         self._defining: Counter[int] = Counter()
 
     def pack(self, value: object) -> bytes:
         self.dump(value)
         return self._output.getvalue()
 
-    def named(self, name: str, value: object, namespace: object = None) -> _Call:
+    def named(self, name: str, value: object, namespace: object = None) -> Call:
         """Loads as `value`, bound to `name` in the namespace if there is one."""
-        leave = _Call(rebuild.discard, on_pickle=self.trail.pop)
+        leave = Call(rebuild.discard, on_pickle=self.trail.pop)
         enter = functools.partial(self.trail.append, name)
-        return _Call(rebuild.bind, namespace or {}, name, value, leave, on_pickle=enter)
+        return Call(rebuild.bind, namespace or {}, name, value, leave, on_pickle=enter)
+
+    def bound_globals(self) -> list[tuple[Globals, set[str]]]:
+        """For each module that was taken apart, its globals and the names of those that were shipped."""
+        return [(scope.values, scope.bound) for scope in self._scopes.values()]
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, _Call):
+        if isinstance(obj, Call):
             if obj.on_pickle:
                 obj.on_pickle()
             return obj.reduction
-        if isinstance(obj, _Later):
+        if isinstance(obj, Later):
             return rebuild.discard, tuple(obj.decide())
         if isinstance(obj, ModuleType):
             return self._module(obj).reduction
         if isinstance(obj, type):
             return self._class(obj)
+        if replacement := special.stand_in(obj):
+            return replacement.reduction
         if callable(obj) and (reduction := self._decorated(obj)):
             return reduction
         if isinstance(obj, FunctionType):
@@ -131,10 +123,10 @@ class Packer(pickle.Pickler):
                 kept = {key: values[key] for key in ("__file__",) if key in values}
                 kept |= {"__path__": list(values["__path__"])} if "__path__" in values else {}
                 self.partial_modules[name] = kept | {"__package__": values.get("__package__")}
-            self._scopes[id(values)] = _Scope(values, _Call(rebuild.namespace_of, name, private))
+            self._scopes[id(values)] = _Scope(values, Call(rebuild.namespace_of, name, private))
         return self._scopes[id(values)]
 
-    def _module(self, module: ModuleType, words: Iterable[str] = ()) -> _Call:
+    def _module(self, module: ModuleType, words: Iterable[str] = ()) -> Call:
         name = module.__name__
         if sys.modules.get(name) is not module:
             raise pickle.PicklingError(f"the module {name} cannot be imported by its name")
@@ -143,7 +135,7 @@ class Packer(pickle.Pickler):
         for parent in submodules:
             submodules += (f"{parent}.{word}" for word in sorted(words) if f"{parent}.{word}" in sys.modules)
         self.imports.update(submodules)
-        return _Call(rebuild.imported, name, None, tuple(submodules[1:]))
+        return Call(rebuild.imported, name, None, tuple(submodules[1:]))
 
     def _by_name(self, obj: type | FunctionType) -> Any:
         module = obj.__module__
@@ -164,7 +156,9 @@ class Packer(pickle.Pickler):
         statement = statements.class_statement(cls, values)
         if statement is None:
             raise pickle.PicklingError(f"the source of class {cls.__name__} is missing, or has changed since it ran")
-        return self._statement(cls, statement, values, {"__qualname__": cls.__qualname__} | _class_data(cls))
+        attributes = changes.class_attributes(cls, statement.located.node)
+        named: Globals = {name: self.named(f"{cls.__name__}.{name}", value) for name, value in attributes.items()}
+        return self._statement(cls, statement, values, named | {"__qualname__": cls.__qualname__})
 
     def _decorated(self, wrapper: object) -> Any:
         *outer, inner = statements.wrapped_layers(wrapper)
@@ -191,32 +185,32 @@ class Packer(pickle.Pickler):
             text, line = located.text(code.co_freevars)
             source = (text, code.co_filename, line, code.co_flags & _LAZY_ANNOTATIONS, code.co_name)
             with warnings.catch_warnings(action="ignore"):
-                shipped_code, code = _Call(rebuild.compiled, *source), rebuild.compiled(*source)
+                shipped_code, code = Call(rebuild.compiled, *source), rebuild.compiled(*source)
         else:
-            shipped_code = _Call(rebuild.unmarshalled, marshal.dumps(code), sys.version_info[:2], code.co_name)
+            shipped_code = Call(rebuild.unmarshalled, marshal.dumps(code), sys.version_info[:2], code.co_name)
 
-        cells: dict[str, _Call] = {}
+        cells: dict[str, Call] = {}
         effects: list[object] = []
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            cells[name] = self._cells.setdefault(id(cell), _Call(rebuild.cell))
-            effects.append(_Later(functools.partial(self._fill, name, cell)))
+            cells[name] = self._cells.setdefault(id(cell), Call(rebuild.cell))
+            effects.append(Later(functools.partial(self._fill, name, cell)))
         if apart:
             scope = self._scope(values)
             namespace = scope.namespace
             effects += self._bindings(scope, names.globals_read(code), code, again=False)
             self._note(located, code, values)
         else:
-            namespace = _Call(vars, sys.modules[values["__name__"]])
+            namespace = Call(vars, sys.modules[values["__name__"]])
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-        state = [_Call(rebuild.set_attributes, function, attributes), *effects]
+        state = [Call(rebuild.set_attributes, function, attributes), *effects]
         return rebuild.function, (shipped_code, namespace, cells), state, None, None, rebuild.discard
 
-    def _fill(self, name: str, cell: CellType) -> list[_Call]:
+    def _fill(self, name: str, cell: CellType) -> list[Call]:
         try:
             contents = cell.cell_contents
         except ValueError:
             return []
-        return [_Call(rebuild.fill_cell, self._cells[id(cell)], self.named(name, contents))]
+        return [Call(rebuild.fill_cell, self._cells[id(cell)], self.named(name, contents))]
 
     def _statement(self, made: object, statement: Statement, values: Globals, attributes: Globals | None = None) -> Any:
         self._defining[id(made)] += 1
@@ -226,7 +220,7 @@ class Packer(pickle.Pickler):
             scope = self._scope(values)
         else:
             # Running it among the module's globals would overwrite whatever has its name now.
-            private = _Call(rebuild.namespace_of, values.get("__name__", ""), True)
+            private = Call(rebuild.namespace_of, values.get("__name__", ""), True)
             scope = _Scope(values | statement.enclosing, private)
             scope.bound.add(statement.name)
 
@@ -246,12 +240,13 @@ class Packer(pickle.Pickler):
             if name not in needed and not self._is_apart(_globals_of(scope.values.get(name)))
         ]
         before = self._bindings(scope, needed, code, again=True)
-        done = _Call(rebuild.discard, on_pickle=lambda: self._defining.subtract([id(made)]))
+        done = Call(rebuild.discard, on_pickle=lambda: self._defining.subtract([id(made)]))
         after = self._bindings(scope, names.globals_read(annotated), code, again=False)
         self._note(statement.located, code, values)
         source = (text, statement.located.source.filename, line, flags)
         arguments = (id(made), source, statement.name, scope.namespace, before, done)
-        state = [*after, _Call(rebuild.set_attributes, made, attributes or {}), *_overloads(made)]
+        state = [*after, Call(rebuild.set_attributes, made, attributes or {}), *special.overloads(made)]
+        state += [Call(rebuild.set_defaults, made, *defaults) for defaults in changes.plain_defaults(made)]
         return rebuild.executed, arguments, state, None, None, rebuild.discard
 
     def _bindings(self, scope: _Scope, wanted: list[str], code: CodeType, *, again: bool) -> list[object]:
@@ -261,9 +256,13 @@ class Packer(pickle.Pickler):
         """
         present = [name for name in wanted if name in scope.values]
         present.sort(key=lambda name: self._is_registry(scope.values[name]))
-        return [_Later(functools.partial(self._binding, scope, name, code, again)) for name in present]
+        added = [name for name in wanted if name in _ADDED_BUILTINS and hasattr(builtins, name) and name not in present]
+        return [
+            *(self.named(name, getattr(builtins, name), scope.namespace) for name in added),
+            *(Later(functools.partial(self._binding, scope, name, code, again)) for name in present),
+        ]
 
-    def _binding(self, scope: _Scope, name: str, code: CodeType, again: bool) -> list[_Call]:
+    def _binding(self, scope: _Scope, name: str, code: CodeType, again: bool) -> list[Call]:
         value, first = scope.values[name], name not in scope.bound
         scope.bound.add(name)
         values: list[object] = [value]
@@ -273,10 +272,10 @@ class Packer(pickle.Pickler):
             values = []
         elif origin := self._origin(scope, name):
             self.imports.add(origin[0])
-            values = [_Call(rebuild.imported, *origin)]
+            values = [Call(rebuild.imported, *origin)]
         elif first and self._is_registry(value):
             # Defining its classes may add them to it, so an empty one stands in until they exist.
-            values = [_Call(type(value)), value]
+            values = [Call(type(value)), value]
         return [self.named(name, each, scope.namespace) for each in values]
 
     def _origin(self, scope: _Scope, name: str) -> tuple[str, str] | None:
@@ -316,28 +315,3 @@ def _owner(obj: object, values: Globals) -> type | None:
     path, _, name = getattr(obj, "__qualname__", "").rpartition(".")
     owner = _find(values, path)
     return owner if isinstance(owner, type) and getattr(owner, name, None) is obj else None
-
-
-def _overloads(function: object) -> list[_Call]:
-    """What `functools.singledispatch` was told by later statements. Without them it would run, and be wrong."""
-    registry = getattr(function, "registry", None) if isinstance(function, FunctionType) else None
-    if not isinstance(registry, MappingProxyType):
-        return []
-    register = _Call(getattr, function, "register")
-    return [_Call(rebuild.call, register, kind, overload) for kind, overload in registry.items() if kind is not object]
-
-
-def _class_data(cls: type) -> Globals:
-    """Attributes as they are now, since `Config.lr = 0.1` often follows the class statement."""
-    data: Globals = {}
-    if isinstance(cls, enum.EnumType):
-        return data
-    for name, value in vars(cls).items():
-        if name.startswith("_") or isinstance(value, type) or hasattr(type(value), "__get__"):
-            continue
-        try:
-            pickle.dumps(value, PROTOCOL)
-        except Exception:
-            continue  # The class body will make it again.
-        data[name] = value
-    return data

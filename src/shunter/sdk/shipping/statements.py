@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import enum
 import inspect
 import sys
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from types import FunctionType
 from typing import Any, NamedTuple, TypeGuard
 
 from shunter.sdk.shipping.modules import absolute_imports
-from shunter.sdk.shipping.source import Located, first_line, locate_function, sources_of
+from shunter.sdk.shipping.source import Located, Source, first_line, locate_function, sources_of
 
 
 class Statement(NamedTuple):
@@ -46,14 +47,18 @@ def class_statement(cls: type, module_globals: dict[str, Any]) -> Statement | No
         for node in ast.walk(source.tree):
             if _defines(node, cls.__name__) and node.lineno <= line <= (node.end_lineno or 0):
                 return Statement(Located(source, node), cls.__name__, enclosing)
+    # With no method to point at its statement: the latest of those that are most like it.
     owner = cls.__qualname__.rpartition(".<locals>.")[0].rpartition(".")[2]
+    candidates: list[tuple[Source, ast.ClassDef]] = []
     for source in sources_of(module_globals):
         bodies = [node.body for node in ast.walk(source.tree) if owner and getattr(node, "name", "") == owner]  # type: ignore[attr-defined]
         nearby = [node for body in bodies for statement in body for node in ast.walk(statement)]
-        for node in reversed(nearby) if owner else source.module_statements():
-            if _defines(node, cls.__name__):
-                return Statement(Located(source, node), cls.__name__, enclosing)
-    return assignment(cls, module_globals)
+        nodes = reversed(nearby) if owner else source.module_statements()
+        candidates += [(source, node) for node in nodes if _defines(node, cls.__name__)]
+    if not candidates:
+        return assignment(cls, module_globals)
+    best = max(candidates, key=lambda candidate: _resemblance(candidate[1], cls))
+    return Statement(Located(*best), cls.__name__, enclosing)
 
 
 def decorated_def(wrapper: object, function: FunctionType) -> Statement | None:
@@ -119,12 +124,37 @@ def wrapped_layers(wrapper: object) -> list[object]:
     return layers
 
 
-def _methods(cls: type) -> Iterator[FunctionType]:
-    for member in vars(cls).values():
+def members_with_code(cls: type) -> Iterator[tuple[str, FunctionType]]:
+    for name, member in vars(cls).items():
         inner = member.fget if isinstance(member, property) else member
         inner = inner.__func__ if isinstance(inner, staticmethod | classmethod) else inner
         if isinstance(function := wrapped_layers(inner)[-1], FunctionType):
-            yield function
+            yield name, function
+
+
+def _methods(cls: type) -> list[FunctionType]:
+    return [function for _, function in members_with_code(cls)]
+
+
+def _resemblance(node: ast.ClassDef, cls: type) -> tuple[bool, bool]:
+    """Whether the statement declares the class's fields, and whether it gives them the values that they have."""
+    declared = {
+        each.target.id for each in node.body if isinstance(each, ast.AnnAssign) and isinstance(each.target, ast.Name)
+    }
+    fields = set(inspect.get_annotations(cls))
+    constants = [
+        (target.id, each.value.value)
+        for each in node.body
+        if isinstance(each, ast.Assign | ast.AnnAssign) and isinstance(each.value, ast.Constant)
+        for target in (each.targets if isinstance(each, ast.Assign) else [each.target])
+        if isinstance(target, ast.Name)
+    ]
+    live = {
+        name: getattr(value, "value", value) if isinstance(cls, enum.EnumType) else value
+        for name, value in vars(cls).items()
+    }
+    same_names = declared == fields and all(name in live or name in fields for name, _ in constants)
+    return same_names, all(repr(live.get(name)) == repr(value) for name, value in constants)
 
 
 def _defines(node: ast.AST, class_name: str) -> TypeGuard[ast.ClassDef]:
