@@ -18,6 +18,7 @@ import pytest
             "run --nodes 2 --gpus 8 -- true",
             "needs 16 GPUs over 2 nodes and this machine has 64 CPU, 64Gi memory, 0 GPUs",
         ),
+        ("run --gpu-memory 8Gi -- true", "cannot share a card; ask for whole ones with --gpus"),
         ("run --cpu 65 -- true", "ask for less"),
         ("run --nodes 0 -- true", "--nodes: '0' must be a whole number, 1 or more"),
         ("run --nodes 2000000000 -- true", "ask for 1024 or fewer"),

@@ -2,11 +2,14 @@
 
 import os
 import random
+import resource
 import signal
+import sys
 import threading
 from collections import Counter
 
 import psutil
+import pytest
 
 from shunter.trainer import TrainerClient
 from shunter.trainer.options import Name, TrainerCommand
@@ -118,6 +121,20 @@ def test_when_everything_dies_at_once_the_job_fails_and_is_not_run_again(alone):
         os.kill(pid, signal.SIGKILL)
     assert {"state": "Failed", "reason": "Lost", "exit_code": None}.items() <= alone.finish(name).items()
     assert alone.logs(name) == "started\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_store_that_cannot_be_written_refuses_new_jobs_and_catches_up_afterwards(alone):
+    alone.configure("[machine]\ncpu = 1")
+    name, waiting = alone.start(*alone.python("wait_for('go'); sys.exit(4)")), alone.start("--", "true")
+    watchers, daemon = supervisors(alone.reach(name, "Running")), alone.daemon_pid()
+    before = resource.prlimit(daemon, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    assert "cannot write to" in alone("run", "--", "true", code=1).stderr
+    alone.open()
+    until(lambda: not any(map(is_alive, watchers)))
+    assert [job["state"] for job in alone.json("jobs")] == ["Running", "Queued"]
+    resource.prlimit(daemon, resource.RLIMIT_FSIZE, before)
+    assert (alone.finish(name)["exit_code"], alone.finish(waiting)["exit_code"]) == (4, 0)
 
 
 def test_kills_at_random_moments_under_load_lose_nothing_and_repeat_nothing(alone):

@@ -95,7 +95,9 @@ def test_settings_changed_in_the_users_modules_reach_all_the_code_that_reads_the
         def set_up():
             global MODE, _ready
             MODE, _ready = "fast", True
-        def show(sizes=SIZES): print(LR, SEED, OUT, sizes, MODE, options, args.name, PID == os.getpid(), IN_JOB != _ready)
+        def show(sizes=SIZES):
+            print(LR, SEED, OUT, sizes, MODE, options, args.name)
+            assert PID == os.getpid() and IN_JOB and not _ready
     """
     source = """
         import sys
@@ -107,9 +109,7 @@ def test_settings_changed_in_the_users_modules_reach_all_the_code_that_reads_the
         config.set_up()
         def fit(): config.show()
     """
-    assert (
-        ship(tmp_path, source, config=config) == "0.5 1 elsewhere {'batch': 64} fast Options(depth=3) given True True"
-    )
+    assert ship(tmp_path, source, config=config) == "0.5 1 elsewhere {'batch': 64} fast Options(depth=3) given"
 
 
 def test_a_global_read_from_a_variable_that_differs_in_the_job_is_warned_of(tmp_path):

@@ -27,6 +27,11 @@ def _parsed(
     return click.option(flag, name, metavar=metavar, callback=callback, default=default, show_default=True, help=help)
 
 
+def _refuse_sharing(context: click.Context, _: click.Parameter, value: str | None) -> None:
+    if value is not None and not context.resilient_parsing:
+        raise InvalidInputError("this version of Shunter cannot share a card; ask for whole ones with --gpus")
+
+
 @click.command(context_settings={"allow_interspersed_args": False}, options_metavar="[OPTIONS] --")
 @click.option("--name", metavar="NAME", help="The job's name, instead of a generated one.")
 @_parsed("--nodes", "nodes", parse_count, "N", "Replicas, which all start together.", "1", least=1)
@@ -40,6 +45,7 @@ def _parsed(
 @_parsed("--cpu", "cpu", parse_cpu, "QUANTITY", "Cores for each node, such as 4 or 500m.")
 @_parsed("--memory", "memory", parse_memory, "QUANTITY", "Memory for each node, such as 8Gi.")
 @_parsed("--gpus", "gpus", parse_count, "N", "Whole cards for each node.")
+@click.option("--gpu-memory", "--gpu-cores", hidden=True, expose_value=False, callback=_refuse_sharing)
 @click.option("--queue", metavar="NAME", default=DEFAULT_QUEUE, show_default=True, help="The queue to wait in.")
 @_parsed("--priority", "priority", parse_priority, "N", "Higher starts first.", "0")
 @_parsed("--retries", "retries", parse_count, "N", "How often to start the gang again after a failure.", "0")

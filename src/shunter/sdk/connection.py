@@ -1,7 +1,7 @@
 """Requests to the local daemon, which is started when it is not there.
 
-This speaks just enough HTTP for our own server: importing `http.client` would cost a quick command a third
-of its time.
+This speaks just enough HTTP for our own server: `http.client` brings in `ssl` and `email`, which would slow
+every quick command.
 """
 
 import os

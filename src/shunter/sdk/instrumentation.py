@@ -37,10 +37,11 @@ class Instrumentation:
         """A generator must pass `current=False`, or its span would leak into whoever iterates it."""
         tracer = self.provider.get_tracer(self._scope, __version__)
         attributes = {"shunter.backend": "local"} | ({"shunter.job.name": job} if isinstance(job, str) else {})
-        span = tracer.start_span(name, _context_from_environment(), attributes=attributes)
-        # With no provider the API hands back the caller's own span, which is not ours to end or mark.
-        if span is trace.get_current_span():
-            span = trace.NonRecordingSpan(span.get_span_context())
+        context = _context_from_environment()
+        parent, span = trace.get_current_span(context), tracer.start_span(name, context, attributes=attributes)
+        # With no provider the API hands back the caller's own span, which is not ours to end, or an invalid one.
+        if span is parent or not span.get_span_context().is_valid:
+            span = trace.NonRecordingSpan(parent.get_span_context())
         use = trace.use_span(span, record_exception=False, set_status_on_exception=False)
         try:
             with use if current else contextlib.nullcontext():

@@ -26,6 +26,8 @@ def export(spans: Sequence[Span], exporter_name: str) -> bool:
     batches = (ready[start : start + _BATCH] for start in range(0, len(ready), _BATCH))
     try:
         return all(exporter.export(batch) is SpanExportResult.SUCCESS for batch in batches)
+    except OSError:  # Older exporters raise when they cannot connect.
+        return False
     finally:
         exporter.shutdown()
 

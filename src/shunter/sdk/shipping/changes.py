@@ -28,32 +28,27 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return all(is_plain(item, depth + 1) for item in (value.items() if type(value) is dict else value))
 
 
-def class_attributes(cls: type, definition: ast.AST) -> dict[str, object]:
+def class_attributes(cls: type, definition: ast.AST, module_globals: dict[str, Any]) -> dict[str, object]:
     """Attributes as they are now, since `Config.lr = 0.1` often follows the class statement."""
-    if isinstance(cls, enum.EnumType):
-        return {}
     in_body = set(_names_bound(getattr(definition, "body", ())))
-    found = {}
-    for name, value in vars(cls).items():
-        inner = wrapped_layers(value.fget if isinstance(value, property) else value)[-1]
-        if isinstance(inner, FunctionType):
-            patched_in = inner.__globals__.get("__name__") == cls.__module__ and inner.__code__.co_filename[:1] != "<"
-            written_here = inner.__code__.co_qualname.startswith(cls.__qualname__ + ".")
-            changed = not written_here and (patched_in or name in in_body) and isinstance(value, FunctionType)
-        elif (
-            name.startswith("__")
-            or (hasattr(type(value), "__get__") and not isinstance(value, type))
-            or (isinstance(value, type) and value.__qualname__ == f"{cls.__qualname__}.{name}")
-        ):
-            changed = False
-        elif name.startswith("_") and name not in in_body:
-            changed = is_plain(value)  # The rest is some library's bookkeeping.
-        else:
-            # The body will make an unpicklable one again. One from elsewhere must be refused by name.
-            changed = name not in in_body or _can_pickle(value)
-        if changed:
-            found[name] = value
-    return found
+
+    def may_have_changed(name: str, value: Any) -> bool:
+        if isinstance(value, FunctionType):
+            inner = wrapped_layers(value)[-1]
+            if not isinstance(inner, FunctionType) or inner.__code__.co_qualname.startswith(f"{cls.__qualname__}."):
+                return False
+            generated = inner.__globals__ is not module_globals or inner.__code__.co_filename == "<string>"
+            return name in in_body or not generated
+        if isinstance(value, type):
+            return not name.startswith("_") and value.__qualname__ != f"{cls.__qualname__}.{name}"
+        if name.startswith("__") or hasattr(type(value), "__get__"):
+            return False
+        if name in in_body:
+            return _can_pickle(value)  # If not, the body will make it again.
+        return not name.startswith("_") or is_plain(value)  # If not, it is some library's bookkeeping.
+
+    attributes = {} if isinstance(cls, enum.EnumType) else vars(cls)
+    return {name: value for name, value in attributes.items() if may_have_changed(name, value)}
 
 
 def plain_defaults(made: object) -> Iterator[tuple[str | None, dict[int | str, object]]]:

@@ -156,7 +156,7 @@ class Packer(pickle.Pickler):
         statement = statements.class_statement(cls, values)
         if statement is None:
             raise pickle.PicklingError(f"the source of class {cls.__name__} is missing, or has changed since it ran")
-        attributes = changes.class_attributes(cls, statement.located.node)
+        attributes = changes.class_attributes(cls, statement.located.node, values)
         named: Globals = {name: self.named(f"{cls.__name__}.{name}", value) for name, value in attributes.items()}
         return self._statement(cls, statement, values, named | {"__qualname__": cls.__qualname__})
 
