@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 import pytest
@@ -10,6 +11,11 @@ from tests.harness import Shunter
 for name in list(os.environ):
     if name.startswith(("OTEL_", "SHUNTER_", "OMP_", "CUDA_")) or name in variables.ALL:
         del os.environ[name]
+
+# Under nohup or `&` these are ignored, and children would inherit that. A handler is not inherited.
+for number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
