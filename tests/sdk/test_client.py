@@ -249,6 +249,7 @@ def test_a_deadline(client):
         ({}, {"options": [options.RuntimePatch()]}, "cannot honour RuntimePatch"),
         ({}, {"options": [lambda spec, *_: spec.update(spec={"ttl": 1})]}, "cannot honour the setting spec.ttl"),
         ({}, {"options": [options.Labels({"kueue.x-k8s.io/queue-name": "gpu"})]}, "no queue 'gpu'"),
+        ({}, {"options": [options.Queue("a\nb")]}, r"no queue 'a\\nb'"),
         ({}, {"options": [options.Labels({"a": "\udcff"})]}, "not valid Unicode"),
         ({}, {"initializer": api.Initializer(api.HuggingFaceDatasetInitializer("hf://a/b"))}, "no initializers"),
         ({}, {"trainer": None}, "nothing to run"),

@@ -10,7 +10,7 @@ from shunter.cli.terminal import print_fields, print_json, say
 from shunter.local import starting
 from shunter.local.home import Home
 from shunter.local.settings import read_settings
-from shunter.model.resources import Resources
+from shunter.model.resources import EVERY_KIND
 from shunter.model.units import format_duration
 from shunter.model.views import DaemonInfo
 from shunter.sdk.connection import Connection, NotRunningError
@@ -80,14 +80,13 @@ def status(as_json: bool) -> None:
     if as_json:
         print_json(info)
         return
-    every_kind = Resources(1, 1, 1)
     print_fields(
         [
             ("Pid", info.pid),
             ("Version", info.version),
             ("Up for", format_duration(time.time() - info.started_at)),
-            ("Machine", info.machine.describe(every_kind)),
-            ("In use", info.in_use.describe(every_kind)),
+            ("Machine", info.machine.describe(EVERY_KIND)),
+            ("In use", info.in_use.describe(EVERY_KIND)),
             ("Socket", info.socket),
             ("Log", info.log),
         ]

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from shunter.model.job import SETUP_STEP, Job
-from shunter.model.resources import Node, Resources
-from shunter.model.state import JobState
+from shunter.model.resources import EVERY_KIND, Node, Resources
+from shunter.model.state import STOPPING, JobState
 from shunter.model.status import JobStatus
 from shunter.model.transitions import Intent
 from shunter.model.units import format_duration, plural
@@ -53,7 +53,7 @@ def too_large(job: Job, refusal: str) -> Explanation:
 
 def exceeds_machine(job: Job, demand: Resources, excess: Resources, node: Node) -> str:
     spread = f" over {job.replica_count} nodes" if job.replica_count > 1 else ""
-    has = node.capacity.describe(Resources(1, 1, 1))
+    has = node.capacity.describe(EVERY_KIND)
     return (
         f"it needs {demand.describe(excess)}{spread} and this machine has {has}; "
         "ask for less, or declare more under [machine] in config.toml"
@@ -66,9 +66,9 @@ def not_waiting(job: Job, status: JobStatus) -> Explanation:
     elif status.state is JobState.SUSPENDED:
         reason = Reason("Suspended", f"holds nothing until `shunter resume {job.name}`")
     elif status.intent:
-        reason = Reason("Stopping", INTENT_WORDS[status.intent])
+        reason = Reason(STOPPING, INTENT_WORDS[status.intent])
     elif status.failure:
-        reason = Reason("Stopping", f"stopping because {status.failure.message}")
+        reason = Reason(STOPPING, f"stopping because {status.failure.message}")
     elif SETUP_STEP in status.live_steps():
         reason = Reason("InstallingPackages", "installing packages")
     elif status.state is JobState.STARTING:

@@ -19,7 +19,8 @@ from shunter.local.settings import read_settings
 from shunter.local.store import Store, StoredJob
 from shunter.local.supervisor import limits
 from shunter.model import views
-from shunter.model.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
+from shunter.model.errors import ConflictError, InvalidInputError, UnavailableError, no_such_job
+from shunter.model.job import DEFAULT_NAMESPACE
 from shunter.model.submission import Submission
 from shunter.model.units import plural
 from shunter.server.backend import CancelQuery, JobRef, ListQuery, LogQuery, WatchQuery
@@ -200,8 +201,8 @@ class LocalBackend:
     def _find(self, ref: JobRef) -> StoredJob:
         stored = self._store.find(ref.namespace, ref.name)
         if stored is None:
-            where = "" if ref.namespace == "default" else f" in namespace {ref.namespace}"
-            raise NotFoundError(f"there is no job {ref.name!r}{where}; `shunter jobs` lists them")
+            where = "" if ref.namespace == DEFAULT_NAMESPACE else f" in namespace {ref.namespace}"
+            raise no_such_job(ref.name, where)
         return stored
 
     def _unfinished(self, ref: JobRef, verb: str) -> str:

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from shunter.model.errors import InvalidInputError
+
 
 class Home(NamedTuple):
     state: Path
@@ -49,6 +51,9 @@ class Home(NamedTuple):
     @property
     def outbox(self) -> Path:
         return self.state / "outbox"
+
+    def not_ours(self) -> InvalidInputError:
+        return InvalidInputError(f"{self.state} belongs to another user; set SHUNTER_HOME to your own folder")
 
     def job(self, uid: str) -> "JobFolder":
         return JobFolder(self.jobs / uid)

@@ -8,7 +8,7 @@ import msgspec
 
 from shunter.local.home import JobFolder
 from shunter.local.supervisor import protocol
-from shunter.model.errors import InvalidInputError, NotFoundError
+from shunter.model.errors import InvalidInputError, NotFoundError, job_replaced
 from shunter.model.job import Job
 from shunter.model.status import JobStatus
 from shunter.model.units import plural
@@ -71,7 +71,7 @@ def _resume(job: Job, query: LogQuery, step_count: int) -> _Cursor | None:
     except msgspec.DecodeError as error:
         raise InvalidInputError(f"bad log cursor: {error}") from None
     if cursor.uid != job.uid:
-        raise NotFoundError(f"job {job.name!r} was deleted, and another has taken its name")
+        raise job_replaced(job.name)
     if len(cursor.offsets) != step_count or min(cursor.offsets) < 0:
         raise InvalidInputError("bad log cursor: it belongs to other steps")
     return cursor

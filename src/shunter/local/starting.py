@@ -27,7 +27,7 @@ def start_daemon(home: Home) -> list[str]:
     try:
         home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
         if home.state.stat().st_uid != os.getuid():
-            raise InvalidInputError(f"{home.state} belongs to another user; set SHUNTER_HOME to your own folder")
+            raise home.not_ours()
         with open(home.start_lock, "w", opener=open_private) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if connection := sockets.connect(home.socket):

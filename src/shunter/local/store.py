@@ -95,9 +95,6 @@ class Store:
                 f"cannot open {path}: {error}; it was left as it is, so restore it or move it away"
             ) from None
 
-    def close(self) -> None:
-        self._db.close()
-
     def commit(self, records: Iterable[Record], submission: Submission | None = None) -> None:
         """All of the records reach the disk, or none does."""
         latest: dict[str, JobStatus] = {}

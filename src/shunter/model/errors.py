@@ -30,3 +30,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
     near = difflib.get_close_matches(word, list(known), n=1)
     return f" (did you mean {near[0]!r}?)" if near else ""
+
+
+def no_such_job(name: object, where: str = "") -> NotFoundError:
+    return NotFoundError(f"there is no job {name!r}{where}; `shunter jobs` lists them")
+
+
+def job_replaced(name: str) -> NotFoundError:
+    return NotFoundError(f"job {name!r} was deleted, and another has taken its name")

@@ -50,6 +50,10 @@ class Resources(Struct, frozen=True):
         return ", ".join(text for wanted, text in parts if wanted)
 
 
+EVERY_KIND = Resources(1, 1, 1)
+"""For `describe`, to name the resources of which there is none too."""
+
+
 class Card(Struct, frozen=True):
     """One GPU. Its id is what `CUDA_VISIBLE_DEVICES` takes: a UUID or an index."""
 

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 EXIT_TIMED_OUT = 124
 EXIT_CANCELLED = 130
+STOPPING = "Stopping"
+"""The reason of a job whose processes have been told to end. Clients wait on it."""
 
 
 class JobState(StrEnum):

@@ -14,7 +14,7 @@ import msgspec
 from shunter import __version__
 from shunter.local import sockets
 from shunter.local.home import Home
-from shunter.model.errors import InvalidInputError, UnavailableError
+from shunter.model.errors import UnavailableError
 from shunter.server.wire import ERROR_OF_STATUS, VERSION_HEADER, Problem
 
 _TRIES = 8
@@ -76,11 +76,10 @@ class Connection:
         return (int(status_line.split()[1]), payload) if len(payload) == length else None
 
     def _connect(self) -> socket.socket:
-        foreign = InvalidInputError(f"{self.home.state} belongs to another user; set SHUNTER_HOME to your own folder")
         try:
             connection = sockets.connect(self.home.socket)
         except PermissionError:
-            raise foreign from None
+            raise self.home.not_ours() from None
         if connection is None:
             if not self._start:
                 raise NotRunningError("the daemon is not running; any command that needs it will start it")
@@ -94,5 +93,5 @@ class Connection:
         # A submission holds the caller's environment, which must not reach someone else's process.
         if sockets.peer_uid(connection) != os.getuid():
             connection.close()
-            raise foreign
+            raise self.home.not_ours()
         return connection

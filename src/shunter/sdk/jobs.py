@@ -11,8 +11,9 @@ from shunter.local import sockets
 from shunter.local.home import Home
 from shunter.local.settings import BACKENDS, Settings, read_settings
 from shunter.model import views
-from shunter.model.errors import InvalidInputError, NotFoundError
+from shunter.model.errors import InvalidInputError, NotFoundError, job_replaced, no_such_job
 from shunter.model.job import DEFAULT_NAMESPACE, check_name
+from shunter.model.state import STOPPING
 from shunter.model.submission import Submission
 from shunter.sdk.connection import Connection
 
@@ -57,7 +58,7 @@ class Jobs:
         try:
             body = msgspec.json.encode(submission)
         except UnicodeEncodeError:
-            raise InvalidInputError("a label, variable or argument of the job is not valid Unicode") from None
+            raise InvalidInputError("a name, label, variable or argument of the job is not valid Unicode") from None
         return msgspec.json.decode(self.connection.request("POST", "/v1/jobs", body=body), type=views.Receipt)
 
     def search(
@@ -80,12 +81,12 @@ class Jobs:
         wait = round(min(max(seconds, 0), _LONG_POLL_SECONDS), 3)
         latest = self._ask("GET", job.name, "", views.JobView, version=job.version, wait=wait)
         if latest.uid != job.uid:
-            raise NotFoundError(f"job {job.name!r} was deleted, and another has taken its name")
+            raise job_replaced(job.name)
         return latest
 
     def settled(self, job: views.JobView) -> views.JobView:
         """The job once it is no longer stopping."""
-        while job.reason == "Stopping":
+        while job.reason == STOPPING:
             job = self.next_change(job)
         return job
 
@@ -130,6 +131,6 @@ class Jobs:
         try:
             check_name(name)
         except InvalidInputError:
-            raise NotFoundError(f"there is no job {name!r}; `shunter jobs` lists them") from None
+            raise no_such_job(name) from None
         answer = self.connection.request(method, f"/v1/namespaces/{self.namespace}/jobs/{name}{part}", query)
         return msgspec.json.decode(answer, type=kind)

@@ -123,8 +123,6 @@ def _check_text(request: JobRequest) -> None:
                 "packages_to_install takes requirements, not pip's options or empty text; "
                 "use pip_index_urls, or set PIP_* variables in env"
             )
-    if not request.queue.isprintable():
-        raise InvalidInputError(f"there is no queue {request.queue!r}; the only queue is {DEFAULT_QUEUE!r}")
 
 
 def _origin(environ: Mapping[str, str]) -> Origin:

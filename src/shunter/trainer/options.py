@@ -4,6 +4,7 @@ As in Kubeflow, an option is any callable that takes `(job_spec, trainer, backen
 dict in the shape of a TrainJob.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,7 @@ __all__ = [
 ]
 
 
-class _Option:
+class _Option(ABC):
     def __call__(self, job_spec: dict[str, Any], trainer: object = None, backend: object = None) -> None:
         path, value = self._setting()
         *parents, key = path.split(".")
@@ -54,8 +55,9 @@ class _Option:
         both_dicts = isinstance(value, dict) and isinstance(job_spec.get(key), dict)
         job_spec[key] = job_spec[key] | value if both_dicts else value
 
+    @abstractmethod
     def _setting(self) -> tuple[str, Any]:
-        raise NotImplementedError
+        """The dotted path in the TrainJob, and the value to put there."""
 
 
 @dataclass
