@@ -3,6 +3,7 @@
 import signal
 import threading
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +12,8 @@ import msgspec
 
 from shunter.cli.terminal import say
 from shunter.injob import variables
-from shunter.model.errors import InvalidInputError
+from shunter.model.errors import InvalidInputError, UnavailableError
+from shunter.model.optional import needs_extra
 from shunter.model.study import Collector, CollectorKind
 
 
@@ -43,6 +45,8 @@ def collect(
         patterns = msgspec.json.decode(filters, type=tuple[str, ...])
     except msgspec.DecodeError:
         raise InvalidInputError(f"--filters: {filters!r} is not a JSON list of patterns") from None
+    if find_spec("grpc") is None:
+        raise UnavailableError(needs_extra("a collector", "tune"))
     from shunter.kubernetes.collector import Sidecar
     from shunter.server.db_manager import Client
 

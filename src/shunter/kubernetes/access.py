@@ -16,6 +16,7 @@ from shunter.model.text import decode_text
 from shunter.model.workloads import Object
 
 try:
+    import cryptography  # noqa: F401 - Certificates need it, and are reached only through here.
     from lightkube import ConfigError, KubeConfig, SingleConfig
     from lightkube.config.client_adapter import verify_cluster
     from lightkube.config.kubeconfig import DEFAULT_KUBECONFIG, SERVICE_ACCOUNT

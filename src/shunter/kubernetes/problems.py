@@ -6,6 +6,7 @@ import re
 import msgspec
 
 from shunter.model.errors import UnavailableError
+from shunter.model.optional import needs_extra
 
 UNREACHABLE = "Unreachable"
 OUTCOME_UNKNOWN = "OutcomeUnknown"
@@ -37,7 +38,7 @@ class ApiError(UnavailableError):
 
 
 def missing_extra() -> UnavailableError:
-    return UnavailableError('Kubernetes needs an extra that is not installed; run `pip install ".[kubernetes]"`')
+    return UnavailableError(needs_extra("Kubernetes", "kubernetes"))
 
 
 def no_answer(server: str, error: BaseException) -> ApiError:

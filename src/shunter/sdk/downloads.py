@@ -7,6 +7,7 @@ from typing import Literal
 
 from shunter.model.containment import Download
 from shunter.model.errors import InvalidInputError
+from shunter.model.optional import needs_extra
 from shunter.model.workloads import Object
 
 _CLIENTS = {"hf": "huggingface_hub", "s3": "boto3"}
@@ -32,6 +33,6 @@ def downloads_of(initializer: Object, timeout_seconds: float | None = None) -> I
                 "drop it, and export HF_TOKEN or AWS's variables in your shell"
             )
         if importlib.util.find_spec(_CLIENTS[scheme]) is None:
-            raise InvalidInputError(f"{scheme}:// needs more packages; run `pip install 'shunter[initializers]'`")
+            raise InvalidInputError(needs_extra(f"{scheme}://", "initializers"))
         settings = {each["name"]: str(each.get("value") or "") for each in source.get("env") or ()}
         yield Download(part, uri, settings, timeout_seconds)

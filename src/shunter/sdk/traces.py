@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shunter.injob import variables
 from shunter.injob.otel_settings import CONSOLE, OTLP, requested_exporters, uses_grpc
 from shunter.model.job import TraceContext
+from shunter.model.optional import needs_extra
 
 _TRACEPARENT = r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?"
 
@@ -55,7 +56,7 @@ def _is_usable(exporter: str, environ: Mapping[str, str], notify: Callable[[str]
         and uses_grpc(environ)
         and not importlib.util.find_spec("opentelemetry.exporter.otlp.proto.grpc")
     ):
-        notify("the trace is not exported: OTLP over gRPC needs Shunter's extra `grpc`, or use http/protobuf")
+        notify(f"the trace is not exported: {needs_extra('OTLP over gRPC', 'grpc')}, or use http/protobuf")
         return False
     return True
 

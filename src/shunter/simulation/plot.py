@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from shunter.model.errors import InvalidInputError
+from shunter.model.optional import needs_extra
 from shunter.simulation.replay import Outcome
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -20,7 +21,7 @@ def check_plot(path: Path) -> None:
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError:
-        raise InvalidInputError("--plot needs matplotlib; install it with `pip install 'shunter[plot]'`") from None
+        raise InvalidInputError(needs_extra("--plot", "plot")) from None
 
 
 def save_plot(outcome: Outcome, path: Path) -> None:

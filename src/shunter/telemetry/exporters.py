@@ -16,6 +16,8 @@ from opentelemetry.sdk.trace.export import (
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from shunter.injob.otel_settings import CONSOLE, uses_grpc
+from shunter.model.errors import UnavailableError
+from shunter.model.optional import needs_extra
 from shunter.model.views import Span
 from shunter.telemetry.replay import replay
 
@@ -55,8 +57,10 @@ def _exporter(name: str) -> SpanExporter:
     if name == CONSOLE:
         return ConsoleSpanExporter(out=sys.stdout)
     if uses_grpc(os.environ):
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
-
+        try:
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
+        except ImportError:
+            raise UnavailableError(needs_extra("OTLP over gRPC", "grpc")) from None
         return grpc.OTLPSpanExporter()
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
 

@@ -20,6 +20,7 @@ from shunter.manifests.tuning.objects import read_trials
 from shunter.manifests.tuning.study import COUNTS
 from shunter.manifests.tuning.trial_template import config_map_of
 from shunter.model.errors import InvalidInputError
+from shunter.model.optional import needs_extra
 from shunter.model.study import Study
 from shunter.model.trials import Trial
 from shunter.model.workloads import Object
@@ -84,7 +85,7 @@ def check_means(study: Study, options: Options) -> None:
 def why_no_db_manager(options: Options) -> str:
     if not options.db_manager_bind:
         return "the operator runs without --db-manager-bind"
-    return "" if find_spec("grpc") else "the operator lacks grpcio; install Shunter with its extra `tune`"
+    return "" if find_spec("grpc") else needs_extra("the operator", "tune")
 
 
 async def fetch_trials(api: Api, manifest: Object, study: Study) -> list[Stored]:

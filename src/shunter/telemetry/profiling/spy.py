@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from shunter.model.errors import UnavailableError
+from shunter.model.optional import needs_extra
 from shunter.telemetry.profiling.profile import Frame, Stack
 
 SAMPLING = b"Sampling process"
@@ -45,7 +46,7 @@ def find() -> str:
     beside = sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")
     if found := shutil.which("py-spy", path=os.pathsep.join([*beside, *os.get_exec_path()])):
         return os.path.abspath(found)
-    raise UnavailableError('profiling needs py-spy; run `pip install ".[profile]"`')
+    raise UnavailableError(needs_extra("profiling", "profile"))
 
 
 def command(program: str, pid: int, rate: int, seconds: int, output: str) -> list[str]:

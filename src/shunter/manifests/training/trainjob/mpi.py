@@ -7,6 +7,7 @@ from shunter.manifests.training.kind import Companion
 from shunter.manifests.training.trainjob import variables
 from shunter.manifests.training.trainjob.patches import merged
 from shunter.model.errors import UnavailableError
+from shunter.model.optional import needs_extra
 from shunter.model.workloads import ApiKind, Object
 
 _SECRET = ApiKind("", "v1", "Secret", "secrets")
@@ -59,7 +60,7 @@ def _new_key() -> dict[str, str]:
         from cryptography.hazmat.primitives import serialization as formats
         from cryptography.hazmat.primitives.asymmetric import ec
     except ImportError:
-        raise UnavailableError("an MPI job needs a key for SSH; run `pip install 'shunter[kubernetes]'`") from None
+        raise UnavailableError(needs_extra("an MPI job's key for SSH", "kubernetes")) from None
 
     key = ec.generate_private_key(ec.SECP521R1())
     private = key.private_bytes(formats.Encoding.PEM, formats.PrivateFormat.TraditionalOpenSSL, formats.NoEncryption())

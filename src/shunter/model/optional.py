@@ -1,0 +1,24 @@
+"""What to tell a user who lacks one of the package's extras."""
+
+import re
+import shlex
+import sys
+from importlib.util import find_spec
+
+
+def needs_extra(what: str, extra: str) -> str:
+    return f"{what} needs Shunter's extra `{extra}`; {_remedy(extra)}"
+
+
+def _remedy(extra: str) -> str:
+    """No index has Shunter, so a command may give its name only to a pip that will find it installed."""
+    from importlib import metadata
+
+    try:
+        requirements = metadata.requires("shunter") or []
+    except metadata.PackageNotFoundError:
+        return f"in its checkout, run `{shlex.join([sys.executable, '-m', 'pip', 'install', f'.[{extra}]'])}`"
+    if find_spec("pip"):
+        return f"run `{shlex.join([sys.executable, '-m', 'pip', 'install', f'shunter[{extra}]'])}`"
+    packages = [each.partition(";")[0] for each in requirements if re.search(rf"extra == .{extra}.$", each)]
+    return f"run `{shlex.join(['uv', 'pip', 'install', '--python', sys.executable, *packages])}`"
