@@ -26,7 +26,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "broken": "red", "unknown": None
 
 
 @click.command()
-@click.option("--backend", metavar="NAME", help="What to check: local or kubernetes.")
+@click.option("--backend", metavar="NAME", help="What to check: local, container or kubernetes.")
 @click.option("-n", "--namespace", metavar="NAME", help="Where you run jobs on the cluster.  [default: the context's]")
 @click.option("--system-namespace", metavar="NAME", default=SYSTEM_NAMESPACE, show_default=True, help="The operator's.")
 @click.option("--kubeconfig", metavar="FILE", help="In place of KUBECONFIG.")
