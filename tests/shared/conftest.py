@@ -97,6 +97,14 @@ class Person:
     def start(self, name, script, *options, env=None):
         self("run", "--detach", "--name", name, *options, "--", "sh", "-c", script, env=env)
 
+    def write(self, name, text):
+        (self.folder / name).write_text(text)
+        os.chown(self.folder / name, self.uid, self.identity["group"])
+
+    def apply(self, manifest):
+        self.write("manifest.json", json.dumps(manifest))
+        self("apply", "-f", "manifest.json")
+
     def ask(self, method, path, body=None):
         """The status and the answer, with no client in between. The kernel notes who connects."""
         from shunter.local.users import acting_as, find_user

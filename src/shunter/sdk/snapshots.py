@@ -142,8 +142,7 @@ def _is_pattern(line: str) -> bool:
 
 
 def _is_linked(path: Path, rules: _Rules) -> bool:
-    is_folder = path.is_dir()
-    if path.is_symlink() or not (is_folder or path.is_file()):
+    if path.is_symlink() or not ((is_folder := path.is_dir()) or path.is_file()):
         return True
     for folder, spec in reversed(rules):
         # With RE2 installed, pathspec takes only valid Unicode.
