@@ -24,14 +24,18 @@ def main(state: str, config_file: str, *flags: str) -> None:
 
     # Our arrays are small, and OpenBLAS would start a thread with its buffers for each core.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    from shunter.local.daemon import serve
-
     try:
+        from shunter.local.daemon import serve
+
         admin_group = next((int(flag) for flag in flags if flag.isdecimal()), None)
         serve(Home(Path(state), Path(config_file), "--shared" in flags, admin_group), on_ready)
     except ShunterError as error:
         print(error if detach else f"shunter: {error}", file=sys.stdout if detach else sys.stderr)
         sys.exit(2 if isinstance(error, InvalidInputError) else 1)
+    except Exception as error:
+        if detach:  # Silence would be taken for a kill, and the start be tried again.
+            print(f"the daemon failed ({error!r}); see {Home(Path(state), Path(config_file)).daemon_log}", flush=True)
+        raise
 
 
 main(*sys.argv[1:])

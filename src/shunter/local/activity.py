@@ -16,7 +16,9 @@ class Activity(NamedTuple):
             return Activity(self.busy_at)
         if busy_percent:
             return Activity(now)
-        return Activity(self.busy_at, self.idle_from if now - self.idle_until <= _LONGEST_GAP_SECONDS else now, now)
+        return Activity(
+            self.busy_at, self.idle_from if 0 <= now - self.idle_until <= _LONGEST_GAP_SECONDS else now, now
+        )
 
     def idle_seconds(self, since: float) -> float:
         return max(0.0, self.idle_until - max(self.idle_from, since))

@@ -57,6 +57,7 @@ class Administration:
         )
         configuration = events.Configure(catalog, self.settings.defaults)
         self.scheduler: Scheduler = Scheduler(home, store, self._node(self._cordons), configuration, wiring)
+        self.scheduler.log_limit = self.settings.log_limit
         self.own_profile = OwnProfile(home.config_file)
         self.own_profile.follow(self.settings.profiling)
 
@@ -75,7 +76,7 @@ class Administration:
             self._tell_of_node(self._cordons)
             if settings.profiling != self.settings.profiling:
                 self.own_profile.follow(settings.profiling)
-            self.settings = settings
+            self.settings, self.scheduler.log_limit = settings, settings.log_limit
 
     def change_objects(self, changes: ObjectChanges) -> ChangeReport:
         configuration = self.scheduler.configuration

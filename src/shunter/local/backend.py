@@ -14,7 +14,7 @@ from shunter.control import events, history
 from shunter.control.actions import Record
 from shunter.control.summaries import summarize
 from shunter.control.waiting import NEEDS_A_CHANGE
-from shunter.local import logs
+from shunter.local import clock, logs
 from shunter.local.administration import Administration
 from shunter.local.collector import Collector
 from shunter.local.endings import StudyEndings
@@ -27,6 +27,7 @@ from shunter.local.retention import Removal, Sweeper
 from shunter.local.scheduler import Wiring
 from shunter.local.stalls import StallWatch
 from shunter.local.store import Store, StoredJob
+from shunter.local.supervisor.uptime import uptime
 from shunter.local.tuning.studies import LocalStudies
 from shunter.model import views
 from shunter.model.errors import ConflictError, UnavailableError, job_replaced, no_such_job
@@ -61,7 +62,7 @@ class LocalBackend:
     def __init__(self, home: Home) -> None:
         self.stopping = asyncio.Event()
         self._home = home
-        self._started_at = time.time()
+        self._started_uptime = uptime()
         self._store = Store(home.database)
         self.metrics = Metrics(self._snapshot)
         self._collector = Collector(home, self._store)
@@ -118,7 +119,7 @@ class LocalBackend:
             pid=os.getpid(),
             socket=str(home.socket),
             version=__version__,
-            started_at=self._started_at,
+            started_at=clock.frame().booted_at + self._started_uptime,
             log=str(home.daemon_log),
             machine=node.capacity,
             in_use=node.allocated,
@@ -210,7 +211,7 @@ class LocalBackend:
     async def explain(self, ref: JobRef) -> views.Explanation:
         self._administration.reload_settings()
         job, status, *_ = self._find(ref)
-        return self._scheduler.controller.explain(job, status, time.time())
+        return self._scheduler.explain(job, status)
 
     async def trace(self, ref: JobRef) -> views.JobTrace:
         stored = self._find(ref)
@@ -294,7 +295,7 @@ class LocalBackend:
     async def _retain(self) -> None:
         while True:
             try:
-                await self._sweeper.sweep(self._administration.settings.retention, time.time())
+                await self._sweeper.sweep(self._administration.settings.retention, clock.now())
             except Exception:
                 _log.exception("cannot apply the retention limits; will try again")
             await asyncio.sleep(_RETENTION_SECONDS)
@@ -332,8 +333,8 @@ class LocalBackend:
         return self._view(self._store.get(stored.job.uid) or stored)
 
     def _view(self, stored: StoredJob) -> views.JobView:
-        job, status, now = stored.job, stored.status, time.time()
-        reason = self._scheduler.controller.explain(job, status, now).reasons[0]
+        job, status, now = stored.job, stored.status, clock.now()
+        reason = self._scheduler.explain(job, status).reasons[0]
         checkpoints = str(self._home.of(job.owner).job(job.uid).checkpoints)
         return history.view_job(job, status, reason, stored.reported, checkpoints, now)
 

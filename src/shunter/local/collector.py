@@ -5,7 +5,7 @@ import logging
 import time
 from pathlib import Path
 
-from shunter.local import journals
+from shunter.local import clock, journals
 from shunter.local.home import Home
 from shunter.local.outbox import Outbox, Parcel, concerns_export
 from shunter.local.store import Store, StoredJob
@@ -46,7 +46,7 @@ class Collector:
     async def trace(self, stored: StoredJob) -> tuple[list[Span], set[str]]:
         """Every span of the job, and the ids of those that its own code has exported."""
         job = stored.job
-        derived = job_spans(job, self._store.transitions(job.uid), time.time())
+        derived = job_spans(job, self._store.transitions(job.uid), clock.now())
         home, attempts = self._home.of(job.owner), stored.status.attempt
         inside, self_exported = await asyncio.to_thread(
             home.act, journals.read_spans, home.job(job.uid), job, attempts, derived

@@ -18,6 +18,7 @@ from aiohttp import web
 from shunter import __version__
 from shunter.local import sockets
 from shunter.local.backend import LocalBackend
+from shunter.local.disk import Disk
 from shunter.local.home import Home, open_private
 from shunter.local.shared import setup
 from shunter.local.shared.access import Warden
@@ -44,6 +45,7 @@ def serve(home: Home, on_ready: Callable[[], None]) -> None:
         for folder in (home.jobs, home.outbox, home.environments):
             folder.mkdir(parents=True, exist_ok=True)
         _lock(home)
+        Disk(home.state).make_room()  # SQLite needs some even to read.
         if home.shared:
             setup.open_to_users(home)
         asyncio.run(_serve(home, on_ready))

@@ -9,11 +9,11 @@ import contextlib
 import json
 import logging
 import os
-import time
 from typing import Any
 
 from shunter.control import events
 from shunter.injob.variables import STEP_MARK
+from shunter.local import clock
 from shunter.local.home import Home, remove_folder
 from shunter.local.hook_orders import COMMAND, WEBHOOK, hook_order
 from shunter.local.orders import step_mark
@@ -137,5 +137,5 @@ class _Order:
         self._key, self._task = key, task
 
     def for_step(self, step: str) -> dict[str, Any]:
-        deadline = time.time() + self._task["timeout_seconds"]
+        deadline = clock.now() + self._task["timeout_seconds"]
         return self._task | {"processes": [{STEP_MARK: step_mark(*self._key)}], "deadline": deadline}

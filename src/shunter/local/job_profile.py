@@ -17,6 +17,8 @@ import psutil
 
 from shunter.local import runner, tracers
 from shunter.local.home import Home
+from shunter.local.orphans import may_signal
+from shunter.local.step_state import read_state
 from shunter.local.supervisor import protocol
 from shunter.local.users import User, at_most, open_fifo, open_plain, write_plain
 from shunter.model.errors import ConflictError, NotFoundError, UnavailableError
@@ -81,7 +83,7 @@ class _Recording:
 
     async def _record(self) -> None:
         act = self._home.act
-        state = act(runner.read_state, self._file(protocol.STATE))
+        state = act(read_state, self._file(protocol.STATE))
         if not state.profiles:
             raise UnavailableError("an older Shunter started it; it can be profiled after `suspend` and `resume`")
         with contextlib.ExitStack() as made:
@@ -168,5 +170,5 @@ def _read_output(path: Path) -> Mapping[Stack, int]:
 
 def _signal(user: User | None, pid: int, number: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
-        if runner.may_signal(user, process := psutil.Process(pid)):
+        if may_signal(user, process := psutil.Process(pid)):
             process.send_signal(number)

@@ -12,25 +12,23 @@ import logging
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import msgspec
-import psutil
-
 import shunter
 from shunter.control import events
 from shunter.control.actions import Stop
-from shunter.injob.variables import SERVICE_MARK, STEP_MARK
+from shunter.injob.variables import SERVICE_MARK
+from shunter.local import clock
 from shunter.local.home import Home
 from shunter.local.orders import step_mark
-from shunter.local.supervisor import protocol
+from shunter.local.orphans import kill_orphans
+from shunter.local.step_state import State, read_state
+from shunter.local.supervisor import protocol, room
 from shunter.local.users import (
     User,
     acting_as,
-    at_most,
     find_user,
     is_acting,
     open_fifo,
@@ -54,8 +52,7 @@ _SUPERVISOR = (
 )
 _NEEDED_TO_START_PYTHON = ("LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-_LARGEST_STATE = 2**16
-_CLOCK_SLIP_SECONDS = 86400
+_ROOM_SECONDS = 1.0
 _MOST_READS = 32
 
 StepEvent = events.StepUp | events.StepFailing | events.StepDown
@@ -69,20 +66,6 @@ class StepKey(NamedTuple):
 
 class StepOrders(Protocol):
     def for_step(self, step: str) -> dict[str, Any]: ...
-
-
-class State(msgspec.Struct):
-    """A supervisor's `protocol.STATE`."""
-
-    supervisor: int = 0
-    profiles: bool = False
-    pids: tuple[int, ...] = ()
-    started_at: float | None = None
-    failed_at: float | None = None
-    error: str = ""
-    exit_code: int | None = None
-    stopped: bool = False
-    ended_at: float | None = None
 
 
 class Runners:
@@ -112,13 +95,17 @@ class Runner:
         self._lifelines: dict[StepKey, int] = {}
         self._children: dict[StepKey, subprocess.Popen[bytes]] = {}
         self._stopped: set[StepKey] = set()
+        self._awaiting_room: dict[StepKey, asyncio.TimerHandle] = {}
         self._parents = Parents(self._supervisor_environ)
 
-    def adopt(self, key: StepKey) -> list[StepEvent]:
-        """Watch the step if its supervisor lives, and return all that has happened to it so far."""
+    def adopt(self, key: StepKey, launched_at: float | None = None) -> list[StepEvent]:
+        """Watch the step if its supervisor lives, and return all that has happened to it so far.
+
+        Give `launched_at` for one that is known to have started, so that it is lost even if its files are gone.
+        """
         with acting_as(self._user):
             alive = self._watch(key)
-            return self._events(key, alive) if alive or self._has_started(key) else []
+            return self._events(key, alive, launched_at) if alive or launched_at or self._has_started(key) else []
 
     def start(self, key: StepKey, orders: StepOrders) -> Exception | None:
         """Returns what kept the step from starting, which is also reported as its failure."""
@@ -135,28 +122,34 @@ class Runner:
         return self._home.user and find_user(self._home.user.uid)
 
     def _start(self, key: StepKey, orders: StepOrders) -> Exception | None:
+        self._stop_awaiting_room(key)
         if self._watch(key) or self._has_started(key):
             self._emit_soon(self.adopt(key))
             return None
         try:
             self._file(key).parent.mkdir(parents=True, exist_ok=True)
-            order = orders.for_step(key.step)
+            order = orders.for_step(key.step) | {"boot": clock.frame().boot, "booted_at": clock.frame().booted_at}
             write_plain(self._file(key, protocol.ORDER), json.dumps(order).encode())
             self._launch(key, None if is_acting() else order)  # A warm parent would be root's.
         except Exception as error:
             # One user's senseless submission must not hold up the jobs of all.
             if not (isinstance(error, OSError) or is_acting()):
                 raise
-            _log.exception("cannot start %s", key)
             self._forget(key)
+            # One user's own quota is no reason to keep the room of all.
+            if getattr(error, "errno", None) in ((errno.ENOSPC,) if is_acting() else room.FULL):
+                self._awaiting_room[key] = self._loop.call_later(_ROOM_SECONDS, self.start, key, orders)
+                return None
+            _log.exception("cannot start %s", key)
             self._emit_soon(_lost(key, f"could not be started: {error}"))
             return error
         return None
 
     def _stop(self, stop: Stop) -> None:
         for key in (StepKey(stop.uid, stop.attempt, step) for step in stop.steps):
+            self._stop_awaiting_room(key)
             if not self._watch(key):
-                self._emit_soon(self.adopt(key) or [events.StepDown(*key, time.time(), None, stopped=True)])
+                self._emit_soon(self.adopt(key) or [events.StepDown(*key, clock.now(), None, stopped=True)])
                 continue
             self._stopped.add(key)
             # Failing means that the supervisor has just ended, which its lifeline is about to tell.
@@ -169,7 +162,13 @@ class Runner:
             self._loop.remove_reader(lifeline)
             os.close(lifeline)
         self._lifelines.clear()
+        for key in list(self._awaiting_room):
+            self._stop_awaiting_room(key)
         self._parents.close()
+
+    def _stop_awaiting_room(self, key: StepKey) -> None:
+        if timer := self._awaiting_room.pop(key, None):
+            timer.cancel()
 
     def _launch(self, key: StepKey, order: dict[str, Any] | None = None) -> None:
         """Have a supervisor carry out the order on disk. Only with `order` at hand may it be a forked one."""
@@ -227,7 +226,7 @@ class Runner:
     def _spawn_instead(self, key: StepKey) -> list[StepEvent]:
         if key in self._stopped:
             self._forget(key)
-            return [events.StepDown(*key, time.time(), None, stopped=True)]
+            return [events.StepDown(*key, clock.now(), None, stopped=True)]
         self._unwatch(key)
         try:
             self._launch(key)
@@ -236,7 +235,7 @@ class Runner:
             return _lost(key, f"could not be started: {error}")
         return []
 
-    def _events(self, key: StepKey, alive: bool) -> list[StepEvent]:
+    def _events(self, key: StepKey, alive: bool, launched_at: float | None = None) -> list[StepEvent]:
         state = read_state(self._file(key, protocol.STATE))
         found: list[StepEvent] = []
         if state.started_at is not None:
@@ -247,12 +246,12 @@ class Runner:
         if state.ended_at is not None:
             found.append(events.StepDown(*key, state.ended_at, state.exit_code, state.stopped))
         elif not alive:
-            with acting_as(None):
-                _kill_orphans(key, state, self._user)
+            if (seen_at := _last_seen_before_reboot(state, launched_at)) is None or not state.boot:
+                with acting_as(None):
+                    kill_orphans(step_mark(*key), state, self._user)
             if self._start_sweeping(key):
                 return found
-            rebooted = state.started_at is not None and state.started_at < psutil.boot_time()
-            found += _lost(key, "was lost: " + ("the machine restarted" if rebooted else "its supervisor died"))
+            found += _lost(key, "was lost: " + ("the machine restarted" if seen_at else "its supervisor died"), seen_at)
         if not alive:
             self._forget(key)
         return found
@@ -302,25 +301,6 @@ class Runner:
         return self._home.job(key.uid).step(key.attempt, key.step, suffix)
 
 
-def read_state(path: Path) -> State:
-    try:
-        with open(path, "rb", opener=open_plain) as file:
-            state = msgspec.json.decode(at_most(_LARGEST_STATE, file).read(), type=State)
-    except (OSError, ValueError, msgspec.DecodeError, RecursionError):
-        return State()
-    return state if not is_acting() or _is_plausible(state) else State()
-
-
-def _is_plausible(state: State) -> bool:
-    """It is its user's word."""
-    times = (each for each in (state.started_at, state.failed_at, state.ended_at) if each is not None)
-    return (
-        all(0 < each < time.time() + _CLOCK_SLIP_SECONDS for each in times)
-        and all(abs(number) < 2**31 for number in (state.supervisor, state.exit_code or 0, *state.pids))
-        and (state.started_at is None or bool(state.pids))
-    )
-
-
 def tell(control: Path, word: bytes) -> None:
     with open(open_fifo(control, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
         pipe.write(word)
@@ -334,37 +314,15 @@ def _is_held(lifeline: int) -> bool:
         return True
 
 
-def _lost(key: StepKey, how: str) -> list[StepEvent]:
-    now = time.time()
+def _lost(key: StepKey, how: str, at: float | None = None) -> list[StepEvent]:
+    at = at or clock.now()
     failure = Failure(FailureKind.LOST, f"{key.step} {how}", key.step)
-    return [events.StepFailing(*key, now, failure), events.StepDown(*key, now, None)]
+    return [events.StepFailing(*key, at, failure), events.StepDown(*key, at, None)]
 
 
-def may_signal(user: User | None, process: psutil.Process) -> bool:
-    """A pid from a supervisor is its user's word, and root could signal anything."""
-    return user is None or process.uids().real == user.uid
-
-
-def _kill_orphans(key: StepKey, state: State, user: User | None) -> None:
-    """Kill what a dead supervisor left running, so that it cannot run beside the next attempt."""
-    mark, killed = step_mark(*key), set[psutil.Process]()
-
-    def belongs(process: psutil.Process) -> bool:
-        try:
-            if not may_signal(user, process):
-                return False
-            if process.pid in state.pids and abs(process.create_time() - (state.started_at or 0)) < 2:
-                return os.getsid(process.pid) == state.supervisor
-            return process.environ().get(STEP_MARK) == mark
-        except (psutil.Error, OSError):
-            return False
-
-    while found := {process for process in psutil.process_iter() if belongs(process)} - killed:
-        for process in list(found):
-            with contextlib.suppress(psutil.Error):
-                found.update(process.children(recursive=True))
-        for process in found:
-            with contextlib.suppress(psutil.Error):
-                if may_signal(user, process):
-                    process.kill()
-        killed |= found
+def _last_seen_before_reboot(state: State, launched_at: float | None) -> float | None:
+    """None if the step is of this boot. The time for which the machine was down is not the job's."""
+    frame = clock.frame()
+    seen_at = max(state.alive_at or 0, launched_at or 0)
+    rebooted = state.boot != frame.boot if state.boot else 0 < seen_at <= frame.booted_at
+    return min(seen_at, frame.booted_at) if rebooted else None

@@ -8,28 +8,37 @@ import asyncio
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from shunter.control import events
 from shunter.control.actions import Action, Launch, Record, Remember, ReservePort, Stop
 from shunter.control.controller import Controller
+from shunter.local import clock, redating
+from shunter.local.disk import Disk
 from shunter.local.home import Home
 from shunter.local.orders import Orders, orders_for
 from shunter.local.ports import free_ports
-from shunter.local.runner import Runners, StepKey
+from shunter.local.runner import Runners, StepEvent, StepKey
 from shunter.local.store import Store
-from shunter.model.errors import ShunterError
+from shunter.local.supervisor import protocol
+from shunter.model.errors import ShunterError, UnavailableError
+from shunter.model.job import Job
 from shunter.model.resources import Node
+from shunter.model.state import JobState, StepState
+from shunter.model.status import JobStatus
 from shunter.model.submission import Submission
+from shunter.model.views import Explanation, Reason
 from shunter.telemetry.metrics import Metrics
 
 _log = logging.getLogger(__name__)
 
 _RECOVER_AFTER_SECONDS = 1.0
 _LONGEST_SLEEP_SECONDS = 30.0
-"""Timers run on the monotonic clock and deadlines are wall time, so a long sleep is taken in parts."""
+"""Timers stand still while the machine sleeps, and deadlines do not, so a long wait is taken in parts."""
+_LOOK_SECONDS = 1.0
 
 
 class _StartError(Exception):
@@ -39,13 +48,14 @@ class _StartError(Exception):
 class _LateOrders:
     """Made inside the runner, so with the owner's rights, and failing only their job."""
 
-    def __init__(self, home: Home, node: Node, launch: Launch, submission: Submission) -> None:
+    def __init__(self, home: Home, node: Node, launch: Launch, submission: Submission, log_limit: int) -> None:
+        self._log_limit = log_limit
         self._make = functools.partial(orders_for, home, node, launch, submission)
         self._orders: Orders | None = None
 
     def for_step(self, step: str) -> dict[str, Any]:
         self._orders = self._orders or self._make()
-        return self._orders.for_step(step)
+        return self._orders.for_step(step) | {"log_limit": self._log_limit}
 
 
 class Wiring(NamedTuple):
@@ -58,33 +68,62 @@ class Scheduler:
         self.node = node
         self.configuration = configuration
         """These two are as last committed."""
+        self.log_limit = protocol.USUAL_LOG_LIMIT
+        self.on_redating: Callable[[float], None] = lambda _: None
+        self.disk = Disk(home.state, home.shared)
+        self._is_disk_full = False
         self._home = home
         self._store = store
         self._metrics, self._on_record = wiring
         self._loop = asyncio.get_running_loop()
-        self._runners = Runners(home, self.report)
+        self._runners = Runners(home, lambda event: self.report(_not_after_now(event)))
         self._alarm: asyncio.TimerHandle | None = None
         self._recovery: asyncio.TimerHandle | None = None
+        self._next_look = self._loop.call_later(_LOOK_SECONDS, self._look_around)
+        clock.use(redating.first_frame(store))
+        self._is_frame_stored = clock.frame() == redating.stored_frame(store)
         self.controller = self._restore()
 
     def recover(self) -> None:
         """Catch up with what the supervisors did unobserved, in the order in which it happened."""
+        if self._recovery is not None:
+            self._recovery.cancel()
         self._recovery = None
+        self._follow_clock()
         missed = [
             event
             for job, status in self.controller.active()
             for step in status.live_steps()
-            for event in self._runners.of(job.owner).adopt(StepKey(job.uid, status.attempt, step))
+            for event in self._runners.of(job.owner).adopt(
+                StepKey(job.uid, status.attempt, step),
+                None if status.steps[step].state is StepState.PENDING else status.launched_at,
+            )
         ]
-        self.report(events.Reports(tuple(sorted(missed, key=lambda event: event.at))))
+        self.report(events.Reports(tuple(sorted(map(_not_after_now, missed), key=lambda event: event.at))))
         self.report(events.Recover())
 
     def apply(
         self, event: events.Event, submission: Submission | None = None, remember: Mapping[str, object] = {}
     ) -> None:
         """Raises if the event is refused or cannot be stored; either way nothing has changed."""
+        if isinstance(event, events.Submit):
+            self.disk.refuse_if_full()
+        self._mind_disk()
+        self._decide(event, submission, remember)
+
+    def explain(self, job: Job, status: JobStatus) -> Explanation:
+        said = self.controller.explain(job, status, clock.now())
+        if not self._is_disk_full or not (status.state.active or status.state is JobState.QUEUED):
+            return said
+        if status.state is JobState.RUNNING:
+            warning = Reason("DiskFull", f"{self.disk.complaint}, so its output and its metrics may be lost")
+            return replace(said, reasons=(*said.reasons, warning))
+        return replace(said, reasons=(Reason("DiskFull", f"{self.disk.complaint}; no job starts until it has room"),))
+
+    def _decide(self, event: events.Event, submission: Submission | None, remember: Mapping[str, object]) -> None:
+        told = events.NodesChanged(self._as_open(*event.nodes)) if isinstance(event, events.NodesChanged) else event
         try:
-            actions = self.controller.handle(event, time.time())
+            actions = self.controller.handle(told, clock.now())
         except ShunterError:
             raise
         except Exception:
@@ -110,8 +149,41 @@ class Scheduler:
 
     def close(self) -> None:
         self._runners.close()
-        for timer in filter(None, (self._alarm, self._recovery)):
+        for timer in filter(None, (self._alarm, self._recovery, self._next_look)):
             timer.cancel()
+
+    def _look_around(self) -> None:
+        self._next_look = self._loop.call_later(_LOOK_SECONDS, self._look_around)
+        if self._follow_clock():
+            self.recover()
+        with contextlib.suppress(UnavailableError):
+            self._mind_disk()
+
+    def _follow_clock(self) -> bool:
+        """Whether times have moved, and with that the Controller been built again."""
+        frame = clock.corrected()
+        if frame is None and self._is_frame_stored:
+            return False
+        try:
+            seconds = redating.change_frame(self._store, frame or clock.frame())
+        except UnavailableError:
+            return False  # The old frame serves until the next look.
+        self._is_frame_stored = True
+        if seconds:
+            _log.warning("the clock has jumped by %+.0fs; the dates of unfinished jobs move with it", seconds)
+            self.controller = self._restore()
+            self.on_redating(seconds)
+        return bool(seconds)
+
+    def _mind_disk(self) -> None:
+        """A job that started on a full disk would fail, and so would the whole queue after it."""
+        if self.disk.is_full() != self._is_disk_full:
+            self._is_disk_full = not self._is_disk_full
+            _log.warning(self.disk.complaint if self._is_disk_full else "the disk has room again")
+            self._decide(events.NodesChanged((self.node,)), None, {})
+
+    def _as_open(self, node: Node) -> tuple[Node]:
+        return (replace(node, cordoned=True) if self._is_disk_full else node,)
 
     def _carry_out(self, action: Action) -> None:
         match action:
@@ -125,7 +197,9 @@ class Scheduler:
 
     def _launch(self, launch: Launch) -> bool:
         owner = launch.job.owner
-        orders = _LateOrders(self._home.of(owner), self.node, launch, self._store.submission(launch.job.uid))
+        orders = _LateOrders(
+            self._home.of(owner), self.node, launch, self._store.submission(launch.job.uid), self.log_limit
+        )
         keys = (StepKey(launch.job.uid, launch.status.attempt, step) for step in launch.steps)
         for error in [self._runners.of(owner).start(key, orders) for key in keys]:
             if error:
@@ -158,12 +232,12 @@ class Scheduler:
     def _restore(self) -> Controller:
         jobs = [(job, status) for job, status, *_ in self._store.unclosed() if not status.state.finished]
         return Controller(
-            [self.node],
+            self._as_open(self.node),
             one_machine=True,
             configuration=self.configuration,
             unfinished=jobs,
             remembered=self._store.remembered(),
-            now=time.time(),
+            now=clock.now(),
             stopwatch=self._metrics.timed,
         )
 
@@ -171,5 +245,10 @@ class Scheduler:
         if self._alarm is not None:
             self._alarm.cancel()
         if (due := self.controller.next_wakeup()) is not None:
-            delay = min(due - time.time(), _LONGEST_SLEEP_SECONDS)
+            delay = min(due - clock.now(), _LONGEST_SLEEP_SECONDS)
             self._alarm = self._loop.call_later(delay, self.report, events.Tick())
+
+
+def _not_after_now(event: StepEvent) -> StepEvent:
+    """One that was on its way as the clock was put back would otherwise use up its job's time."""
+    return replace(event, at=min(event.at, clock.now()))

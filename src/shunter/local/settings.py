@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shunter.local.supervisor.protocol import USUAL_LOG_LIMIT
 from shunter.model.constraints import Policy
 from shunter.model.errors import InvalidInputError, did_you_mean
 from shunter.model.job import StallLimit, StallLimits
@@ -22,6 +23,7 @@ _TABLES = {
     "profiling": ("enabled", "pyroscope_url"),
     "stalls": ("warn_silent", "stop_silent", "warn_idle", "stop_idle"),
     "retention": ("history_age", "history_jobs", "log_age", "log_size", "remove_checkpoints"),
+    "logs": ("limit",),
 }
 
 
@@ -55,6 +57,7 @@ class Settings(NamedTuple):
     profiling: Profiling = Profiling()
     stalls: StallLimits = _USUAL_STALLS
     retention: Retention = Retention()
+    log_limit: int = USUAL_LOG_LIMIT
 
 
 def read_settings(path: Path) -> Settings:
@@ -81,7 +84,7 @@ def _settings(document: dict[str, Any]) -> Settings:
     _check_places(document)
     _check_table(document, "", ("backend", *_TABLES))
     tables = (_check_table(document.get(name, {}), f"{name}.", keys) for name, keys in _TABLES.items())
-    machine, scheduling, profiling, stalls, retention = tables
+    machine, scheduling, profiling, stalls, retention, logs = tables
     backend = document.get("backend")
     if backend is not None and backend not in BACKENDS:
         raise InvalidInputError(f"backend: {backend!r} is not one of {', '.join(BACKENDS)}")
@@ -95,6 +98,7 @@ def _settings(document: dict[str, Any]) -> Settings:
         _profiling(profiling),
         _stalls(stalls),
         _retention(retention),
+        parse_memory(logs["limit"], "logs.limit") if "limit" in logs else USUAL_LOG_LIMIT,
     )
 
 

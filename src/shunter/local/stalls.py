@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Iterator, Mapping
 
 from shunter.control import events
+from shunter.local import clock
 from shunter.local.activity import Activity
 from shunter.local.home import Home
 from shunter.local.scheduler import Scheduler
@@ -37,9 +37,11 @@ class StallWatch:
             if not self._scheduler.controller.active():
                 await self.job_runs.wait()
             await asyncio.sleep(_LOOK_SECONDS)
+            if clock.corrected():
+                continue  # The files' times would mislead until the daemon has followed.
             try:
                 for job, status in self._scheduler.controller.active():
-                    for news in self.look(job, status, time.time()):
+                    for news in self.look(job, status, clock.now()):
                         self._scheduler.report(news)
             except Exception:
                 _log.exception("could not look for stalled jobs")
@@ -55,10 +57,11 @@ class StallWatch:
         warned_at = _warned_at(status, FailureKind.SILENT)
         if warned_at is None and now - status.launched_at < min(limits):
             return
-        heard_at = self._last_output(job, status)
-        if now - heard_at >= stop:
+        heard_at = self._last_output(job, status, now)
+        silent_for = now - max(heard_at, clock.frame().disturbed_at)
+        if silent_for >= stop:
             yield events.Stalled(*about, f"it was stopped after {format_duration(stop)} with no output", stop=True)
-        elif warned_at is None and now - heard_at >= warn:
+        elif warned_at is None and silent_for >= warn:
             yield events.Stalled(*about, f"it has given no output for over {format_duration(warn)}")
         elif warned_at is not None and now - heard_at < min(warn, now - warned_at + _LOOK_SECONDS):
             yield events.Revived(*about)
@@ -80,15 +83,15 @@ class StallWatch:
         elif warned_at is not None and all(now - each.busy_at < warn for each in cards.values()):
             yield events.Revived(*about)
 
-    def _last_output(self, job: Job, status: JobStatus) -> float:
-        """By the files' times, so that it counts while no daemon runs."""
+    def _last_output(self, job: Job, status: JobStatus, now: float) -> float:
+        """By the files' times, so that it counts while no daemon runs. Those from before a jump or a sleep mislead."""
         home = self._home.of(job.owner)
         folder, times = home.job(job.uid), [status.launched_at]
         logs = (folder.step(status.attempt, step, protocol.LOG) for step in status.steps)
         for path in (*logs, folder.reports(status.attempt)):
             with contextlib.suppress(OSError), home.acting():
                 times.append(path.stat().st_mtime)
-        return max(times)
+        return max((at for at in times if at <= now + 2 * _LOOK_SECONDS), default=now)
 
 
 def _in_force(own: StallLimit, usual: StallLimit) -> tuple[float, float]:

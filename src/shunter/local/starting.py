@@ -10,12 +10,17 @@ import time
 from shunter.injob import variables
 from shunter.local import logout, sockets
 from shunter.local.home import Home, open_private
+from shunter.local.supervisor import room
 from shunter.model.errors import InvalidInputError, UnavailableError
 
 READY = "ready"
 _START_SECONDS = 60
 _STOP_SECONDS = 30
 _LARGEST_LOG_BYTES = 16 * 2**20
+
+
+class DiedStartingError(UnavailableError):
+    """Without a word, as when it is killed. Another may well start."""
 
 
 def daemon_command(home: Home) -> list[str]:
@@ -35,6 +40,8 @@ def start_daemon(home: Home) -> list[str]:
                 return []
             return _launch(home)
     except OSError as error:
+        if error.errno in room.FULL:
+            raise UnavailableError(f"the disk of {home.state} is full, so the daemon cannot start") from None
         raise InvalidInputError(
             f"cannot use {home.state}: {error.strerror}; set SHUNTER_HOME to a folder that you can write to"
         ) from None
@@ -63,15 +70,19 @@ def _launch(home: Home) -> list[str]:
     if home.daemon_log.exists() and home.daemon_log.stat().st_size > _LARGEST_LOG_BYTES:
         home.daemon_log.replace(home.daemon_log.with_suffix(".log.1"))
     command, escape = [*daemon_command(home), "--detach"], logout.escape_route()
-    answer = _run(home, [*escape, *command]) if escape else ""
+    answer = _run(home, [*escape, *command], may_fail=True) if escape else ""
     escaped = bool(answer)
     answer = answer or _run(home, command)
     if answer != READY:
-        raise UnavailableError(answer or f"the daemon did not start; see {home.daemon_log}")
+        raise (
+            UnavailableError(answer)
+            if answer
+            else DiedStartingError(f"the daemon did not start; see {home.daemon_log}")
+        )
     return [] if escaped or not logout.ends_our_processes() else [logout.WARNING]
 
 
-def _run(home: Home, command: list[str]) -> str:
+def _run(home: Home, command: list[str], *, may_fail: bool = False) -> str:
     environ = {name: value for name, value in os.environ.items() if name not in variables.ALL}
     environ[variables.SERVICE_MARK] = os.path.realpath(home.state)
     if environ.get("PYTHONPATH"):
@@ -93,5 +104,5 @@ def _run(home: Home, command: list[str]) -> str:
         answers.register(starter.stdout, select.POLLIN)
         if not answers.poll(_START_SECONDS * 1000):
             starter.kill()
-            return ""
+            return "" if may_fail else f"the daemon did not start within {_START_SECONDS}s; see {home.daemon_log}"
         return starter.stdout.readline().decode(errors="replace").strip()

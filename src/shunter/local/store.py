@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import json, msgpack
 
 from shunter.control.actions import Record
+from shunter.local.disk import Disk
 from shunter.local.home import open_private
 from shunter.model.errors import UnavailableError
 from shunter.model.job import Job
@@ -156,6 +157,7 @@ class StoredJob(NamedTuple):
 class Store:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._disk = Disk(path.parent)
         os.close(open_private(path, os.O_RDWR | os.O_CREAT))
         self.db = sqlite3.connect(path, isolation_level=None)
         try:
@@ -334,12 +336,16 @@ class Store:
     @contextmanager
     def transaction(self, *, sync: bool = True) -> Iterator[None]:
         """Without `sync`, a power cut may undo it, but only together with all that came after it."""
+        if sync:
+            self._disk.make_room()
         try:
             self.db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
             with self.db:
                 self.db.execute("BEGIN IMMEDIATE")
                 yield
         except sqlite3.Error as error:
+            if sync:
+                self._disk.ran_out()
             raise UnavailableError(f"cannot write to {self._path}: {error}") from error
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from shunter.control import events
-from shunter.local import nvml, owners
+from shunter.local import clock, nvml, owners
 from shunter.local.activity import Activity
 from shunter.local.driver import driver
 from shunter.model.job import Job
@@ -125,7 +125,7 @@ class Watchdog:
         for card, (usage, lineages) in samples.items():
             last = self.readings.get(card, CardReading())
             busy = usage.busy_percent if isinstance(usage, nvml.Usage) else None
-            self.activity[card] = self.activity.get(card, Activity()).after_reading(busy, time.time())
+            self.activity[card] = self.activity.get(card, Activity()).after_reading(busy, clock.now())
             if isinstance(usage, str):
                 if last.healthy:
                     _log.warning("card %s is unhealthy: %s", card, usage)
@@ -171,7 +171,7 @@ class Watchdog:
         for tenant, used in over.items():
             if now - self._over_since[tenant] >= _OVER_SECONDS and self._is_running(tenant):
                 failure = Failure(FailureKind.OVER_SHARE, self._complaint(tenant, used), tenant.step, _KILLED)
-                self._emit(events.StepFailing(tenant.uid, tenant.attempt, tenant.step, time.time(), failure))
+                self._emit(events.StepFailing(tenant.uid, tenant.attempt, tenant.step, clock.now(), failure))
 
     def _complaint(self, tenant: _Tenant, used: int) -> str:
         share = tenant.share or 0

@@ -18,7 +18,7 @@ from shunter.local.home import Home
 from shunter.model.errors import UnavailableError
 from shunter.server.wire import ERROR_OF_STATUS, VERSION_HEADER, Problem
 
-_TRIES = 8
+_TRIES = 20
 _RESTART_SECONDS = 5
 _ANSWER_SECONDS = 120
 
@@ -49,7 +49,7 @@ class Connection:
             if answer := self._exchange(head.encode() + body, _ANSWER_SECONDS + takes):
                 break
         else:
-            raise UnavailableError(f"the daemon keeps closing the connection; see {self.home.daemon_log}")
+            raise UnavailableError(f"the daemon keeps dying before it answers; see {self.home.daemon_log}")
         status, payload = answer
         if status == 200:
             return payload
@@ -94,9 +94,13 @@ class Connection:
                 )
             if not self._start:
                 raise NotRunningError("the daemon is not running; any command that needs it will start it")
-            from shunter.local.starting import start_daemon
+            from shunter.local.starting import DiedStartingError, start_daemon
 
-            for note in start_daemon(self.home):
+            try:
+                notes = start_daemon(self.home)
+            except DiedStartingError:
+                raise ConnectionRefusedError from None
+            for note in notes:
                 self.notify(note)
             connection = sockets.connect(self.home.socket)
         if connection is None:

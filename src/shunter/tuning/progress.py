@@ -82,6 +82,13 @@ class Progress:
         """The searcher is a new one."""
         self._news = dict(self.trials)
 
+    def redate(self, seconds: float) -> None:
+        """The clock has jumped. What is under way moves with it, so that its length stays true."""
+        self.status = replace(self.status, created_at=self.status.created_at + seconds)
+        for trial in list(self.unfinished.values()):
+            started_at = trial.started_at and trial.started_at + seconds
+            self._file(replace(trial, created_at=trial.created_at + seconds, started_at=started_at))
+
     def begin(self, suggestion: Suggestion, now: float) -> Trial:
         trial = Trial(
             number=self.next_number,

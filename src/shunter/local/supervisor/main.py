@@ -10,8 +10,11 @@ import sys
 import time
 
 from shunter.injob.variables import SERVICE_MARK, TRACER
-from shunter.local.supervisor import limits, protocol, spawning, tree
+from shunter.local.supervisor import limits, protocol, room, spawning, tree
+from shunter.local.supervisor.log import Log
 from shunter.local.supervisor.output import Output
+from shunter.local.supervisor.state import StateFile
+from shunter.local.supervisor.uptime import uptime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +28,8 @@ _CONTROL, _LIFELINE = 0, 1
 _LINGER_SECONDS = 1.0
 """How long helpers such as `tee` may outlive the step's own processes before they are told to end."""
 _KILL_AGAIN_SECONDS = 0.05
-_LONGEST_SLEEP_SECONDS = 60.0
+_HEARTBEAT_SECONDS = 30.0
+"""After a power cut, a step's time is counted up to its last one."""
 _LONGEST_CAUSE = 1000
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 
@@ -61,7 +65,9 @@ class _Supervisor:
         self._environ = environ
         self._start_process = spawn
         self._state: dict[str, Any] = {}
-        self._output = Output(stem + protocol.LOG, shared=len(order["processes"]) > 1)
+        self._state_file = StateFile(stem, len(order["processes"]))
+        self._log = Log(stem + protocol.LOG, order.get("log_limit", protocol.USUAL_LOG_LIMIT))
+        self._output = Output(self._log, shared=len(order["processes"]) > 1)
         self._pipes: set[int] = set()
         self._running: set[int] = set()
         self._poll = select.poll()
@@ -69,11 +75,14 @@ class _Supervisor:
         self._spare = os.fsencode(f"{SERVICE_MARK}={environ[SERVICE_MARK]}")
         self._terminate_at: float | None = None
         self._kill_at: float | None = None
+        self._beat_at = time.monotonic() + _HEARTBEAT_SECONDS
 
     def run(self) -> None:
         signals = self._watch_signals()
         self._poll.register(_CONTROL, select.POLLIN)
-        self._save(durable=True, supervisor=os.getpid(), profiles=True)
+        # A new process holds this copy until its exec. Only from then on could a daemon tell it by its mark.
+        os.dup(_LIFELINE)
+        self._claim()
         self._start()
         while self._reap():
             self._act_on_time()
@@ -87,6 +96,21 @@ class _Supervisor:
                     self._poll.unregister(descriptor)
                     self._pipes.discard(descriptor)
         self._finish()
+
+    def _claim(self) -> None:
+        """On a full disk it waits for room. Told to stop meanwhile, it just goes."""
+        order = self._order
+        self._state.update(supervisor=os.getpid(), profiles=True, boot=order["boot"], booted_at=order["booted_at"])
+        while True:
+            try:
+                self._state_file.claim(self._state, self._now())
+            except OSError as error:
+                if error.errno not in room.FULL:
+                    raise
+            else:
+                return
+            if self._poll.poll(1000):
+                os._exit(0)
 
     def _obey(self, told: bytes) -> None:
         if protocol.START_PROFILERS in told:
@@ -120,7 +144,7 @@ class _Supervisor:
             self._fail(code, f"could not {'enter its directory' if in_directory else 'start'}: {error.strerror}")
         self._running.update(pids)
         if pids:
-            self._save(started_at=time.time(), pids=pids)
+            self._save(started_at=self._now(), pids=pids)
 
     def _spawn(self, environ: dict[str, str]) -> int:
         reader, writer = os.pipe()
@@ -171,7 +195,7 @@ class _Supervisor:
         if self._state.get("stopped"):
             self._state["exit_code"] = exit_code
         else:
-            self._save(exit_code=exit_code, failed_at=time.time(), error=error)
+            self._save(exit_code=exit_code, failed_at=self._now(), error=error)
             self._terminate_at = time.monotonic()
 
     def _stop(self, force: bool) -> None:
@@ -184,11 +208,15 @@ class _Supervisor:
 
     def _act_on_time(self) -> None:
         self._output.flush()
+        self._log.retry()
         # Enforced here as well, so that a timeout holds while no daemon runs.
-        if self._order["deadline"] is not None and time.time() >= self._order["deadline"]:
+        if self._order["deadline"] is not None and self._now() >= self._order["deadline"]:
             self._order["deadline"] = None
             self._stop(force=False)
         now = time.monotonic()
+        if now >= self._beat_at:
+            self._beat_at = now + _HEARTBEAT_SECONDS
+            self._state_file.touch(self._now())
         if self._terminate_at is not None and now >= self._terminate_at:
             self._terminate_at = None
             if self._kill_at is None:
@@ -201,13 +229,14 @@ class _Supervisor:
 
     def _sleep_seconds(self) -> float:
         now = time.monotonic()
-        waits = [at - now for at in (self._terminate_at, self._kill_at, self._output.next_flush()) if at]
+        times = self._beat_at, self._terminate_at, self._kill_at, self._output.next_flush(), self._log.retry_at
+        waits = [at - now for at in times if at]
         if self._order["deadline"] is not None:
-            waits.append(self._order["deadline"] - time.time())
+            waits.append(self._order["deadline"] - self._now())
         # A stop may have reaped the last child, in which case no further signal will wake us.
         if not self._running:
             waits.append(_KILL_AGAIN_SECONDS)
-        return max(0.0, min([_LONGEST_SLEEP_SECONDS, *waits]))
+        return max(0.0, min(waits))
 
     def _finish(self) -> None:
         if not self._is_subreaper:
@@ -216,31 +245,22 @@ class _Supervisor:
             while self._output.copy(pipe):
                 pass
         self._output.flush(everything=True)
+        self._log.close()
         if os.path.exists(self._stem + protocol.SWEEP):
             with open(self._stem + protocol.SWEEP, encoding="utf-8") as file:
                 _sweep(self._stem, json.load(file))
             os.unlink(self._stem + protocol.SWEEP)
         self._state.setdefault("exit_code", 0)
-        self._state["ended_at"] = time.time()
-        # The outcome must not be lost to a full disk, so wait for room.
+        self._state["ended_at"] = self._now()
+        # A disk that copies on write needs room even to overwrite, and the outcome must not be lost.
         while not self._save(durable=True) and os.path.isdir(os.path.dirname(self._stem)):
             time.sleep(1)
 
     def _save(self, durable: bool = False, **changes: object) -> bool:
-        is_claim = not self._state
         self._state.update(changes)
-        draft = self._stem + ".draft"
-        try:
-            with open(draft, "w", encoding="utf-8") as file:
-                os.fchmod(file.fileno(), 0o600)
-                json.dump(self._state, file)
-                file.flush()
-                if durable:
-                    os.fsync(file.fileno())
-            os.replace(draft, self._stem + protocol.STATE)
-        except OSError:
-            if is_claim:
-                raise
-            return False
-        os.write(_LIFELINE, b".")
-        return True
+        if saved := self._state_file.save(self._state, self._now(), durable):
+            os.write(_LIFELINE, b".")
+        return saved
+
+    def _now(self) -> float:
+        return float(self._order["booted_at"]) + uptime()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import time
 
+from shunter.local.supervisor.log import Log
+
 _READ_SIZE = 1 << 16
 _LONGEST_HOLD_SECONDS = 0.5
 
@@ -12,8 +14,8 @@ _LONGEST_HOLD_SECONDS = 0.5
 class Output:
     """With several writers, an unfinished line is held back briefly so that another's cannot split it."""
 
-    def __init__(self, path: str, shared: bool) -> None:
-        self._log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    def __init__(self, log: Log, shared: bool) -> None:
+        self._log = log
         self._shared = shared
         self._held: dict[int, tuple[bytes, float]] = {}
         self._line_owner: int | None = None
@@ -52,8 +54,4 @@ class Output:
         if self._line_owner not in (None, writer):
             data = b"\n" + data
         self._line_owner = None if data.endswith(b"\n") else writer
-        try:
-            while data:
-                data = data[os.write(self._log, data) :]
-        except OSError:
-            return  # A full disk costs log lines, not the job.
+        self._log.write(data)

@@ -7,8 +7,11 @@ exists and a new daemon cannot tell. No pid is involved, so a reused pid or a re
 ORDER = ".order"
 """JSON: what to run. Written by the daemon, and removed by the supervisor once read."""
 STATE = ".state"
-"""JSON: what has happened. It is on disk before anything is started, so a step never starts twice."""
+"""JSON: what has happened. It is on disk before anything is started, so a step never starts twice.
+
+Its times, like the order's deadline, are the order's `booted_at` plus the machine's uptime."""
 LOG = ".log"
+USUAL_LOG_LIMIT = 10 * 2**30
 SWEEP = ".sweep"
 """JSON: an order with no `processes`, to remove what the step has made outside its process tree. If the step leaves
 the file there, its supervisor carries that out before the step counts as ended. For a dead one, a new one does."""

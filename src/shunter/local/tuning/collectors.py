@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ import msgspec
 from shunter.control import events
 from shunter.control.actions import Stop
 from shunter.injob import variables
+from shunter.local import clock
 from shunter.local.home import Home
 from shunter.local.journals import import_reports
 from shunter.local.logs import COLLECTOR_STEP
@@ -72,7 +72,7 @@ class Collectors:
         if job.uid not in self._running:
             self._running[job.uid] = trial.number
             self._runner.start(key, _Order(self._jobs, trial, key))
-        if status.end and time.time() > status.end.at + COLLECTOR_PATIENCE_SECONDS:
+        if status.end and clock.now() > status.end.at + COLLECTOR_PATIENCE_SECONDS:
             self._runner.stop(Stop(job.uid, 1, (COLLECTOR_STEP,), False))
         return False
 

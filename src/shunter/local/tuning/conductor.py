@@ -15,6 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shunter.control import events
+from shunter.local import clock
 from shunter.local.home import Home
 from shunter.local.scheduler import Scheduler
 from shunter.local.shared.rules import check_submission
@@ -132,7 +133,7 @@ class Conductor:
     async def _run(self) -> None:
         progress, asker = self.progress, Asker(self.progress)
         progress.retell()
-        progress.check_end(time.time())
+        progress.check_end(clock.now())
         pause = _READ_SECONDS_IF_STOPPING if progress.study.stopping else _READ_SECONDS
         read_at = 0.0
         try:
@@ -168,7 +169,7 @@ class Conductor:
         try:
             await self._collectors.open()
         except (ShunterError, ImportError, OSError) as error:
-            progress.give_up(f"its DB manager cannot be served: {error}", time.time())
+            progress.give_up(f"its DB manager cannot be served: {error}", clock.now())
         stirred, self._stirred = self._stirred, set()
         for number in sorted(stirred):
             await self._tend(number)
@@ -191,7 +192,7 @@ class Conductor:
         collected = self._collectors.tend(progress.trials[number], stored)
         is_over = status.state.finished and collected
         # One that has only just started is read in its turn, with the others that run.
-        is_young = status.state.active and 0 <= time.time() - status.admitted_at < _READ_SECONDS_IF_STOPPING
+        is_young = status.state.active and 0 <= clock.now() - status.admitted_at < _READ_SECONDS_IF_STOPPING
         is_due = status.attempt and status.state is not JobState.STARTING and not is_young
         batch = await self._read(number, stored) if is_due else None
         if batch and batch.more:
@@ -203,7 +204,7 @@ class Conductor:
             self.jobs.forget(number)
             return
         if not status.state.finished:
-            progress.job_is(number, status.state, 0, status.started_at or time.time())
+            progress.job_is(number, status.state, 0, status.started_at or clock.now())
             self._obey(number)
 
     async def _read(self, number: int, stored: StoredJob) -> Batch:
@@ -213,7 +214,7 @@ class Conductor:
         reading = progress.study, home.job(job.uid), job, status, place, cursor
         batch = await asyncio.to_thread(home.act, lambda: read_trial(*reading))
         state = JobState.RUNNING if status.state.finished else status.state
-        progress.job_is(number, state, batch.attempt, status.started_at or time.time())
+        progress.job_is(number, state, batch.attempt, status.started_at or clock.now())
         progress.observe(number, batch.points, batch.names, batch.cursor)
         metrics = progress.trials[number].metrics
         # Those that it reported are stored as any job's are.
@@ -239,14 +240,14 @@ class Conductor:
             await self.jobs.prepare(progress.trials[number])
             order = progress.order_for(progress.trials[number])
             if order == "cancel":
-                progress.finish(number, JobState.CANCELLED, "the study ended before it started", time.time())
+                progress.finish(number, JobState.CANCELLED, "the study ended before it started", clock.now())
                 return
             submission = self.jobs.submission(progress.trials[number])
             check_submission(self._home, submission, self._scheduler.configuration.catalog)
             self._scheduler.apply(events.Submit(submission.job, suspended=order == "suspend"), submission)
-            progress.job_was("", time.time())
+            progress.job_was("", clock.now())
         except UnavailableError:
             raise
         except (ShunterError, OSError) as error:
-            progress.finish(number, JobState.FAILED, f"its job could not be made: {error}", time.time())
-            progress.job_was(str(error), time.time())
+            progress.finish(number, JobState.FAILED, f"its job could not be made: {error}", clock.now())
+            progress.job_was(str(error), clock.now())

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
 from shunter.control import events
+from shunter.local import clock
 from shunter.local.administration import Administration
 from shunter.local.collector import Collector
 from shunter.local.home import Home, remove_folder
@@ -63,10 +64,11 @@ class LocalStudies:
         self._open: dict[JobRef, Conductor] = {}
         """Those that go on, and a few that were looked at lately."""
         self._deleting: set[str] = set()
+        self._scheduler.on_redating = self._redate
 
     def recover(self) -> None:
-        for uid in self._records.unsettled():
-            self._load(uid).stir()
+        for conductor in self._unsettled():
+            conductor.stir()
 
     def close(self) -> None:
         for conductor in self._open.values():
@@ -111,7 +113,7 @@ class LocalStudies:
             counts = asked.parallel, asked.max_trials, asked.max_failed
             outcome = "unchanged" if counts == (study.parallel, study.max_trials, study.max_failed) else "configured"
             if outcome == "configured":
-                conductor.progress.amend(*counts, time.time())
+                conductor.progress.amend(*counts, clock.now())
                 self._commit(conductor)
                 if reason := conductor.progress.why_final(asked.max_failed):
                     warnings.append(f"{_key_of(submission)} has ended, and runs no more trials: {reason}")
@@ -130,7 +132,7 @@ class LocalStudies:
 
     async def cancel(self, ref: JobRef, query: CancelQuery) -> None:
         conductor = self._find(ref)
-        conductor.progress.cancel(time.time())
+        conductor.progress.cancel(clock.now())
         self._commit(conductor)
         # Those that wait go first, so that none starts in the room that another frees.
         for job, *_ in sorted(self._live_jobs(conductor), key=lambda stored: stored.status.state.active):
@@ -162,7 +164,7 @@ class LocalStudies:
         max_failed = study.max_failed if asked.max_failed is None else asked.max_failed
         counts = asked.parallel or study.parallel, progress.extended(asked.trials, max_failed), max_failed
         check_study(replace(study, parallel=counts[0], max_trials=counts[1], max_failed=max_failed))
-        progress.amend(*counts, time.time())
+        progress.amend(*counts, clock.now())
         progress.status = replace(progress.status, extension=asked.token)
         self._commit(conductor)
 
@@ -222,9 +224,19 @@ class LocalStudies:
             raise ConflictError(f"study {conductor.progress.study.name!r} is being deleted")
 
     def _add(self, submission: StudySubmission) -> None:
+        self._scheduler.disk.refuse_if_full()
         self._intake.study_comes(submission)
-        self._records.add(submission, Progress(submission.study, StudyStatus(time.time(), submission.suspended)))
+        self._records.add(submission, Progress(submission.study, StudyStatus(clock.now(), submission.suspended)))
         self._load(submission.study.uid).stir()
+
+    def _unsettled(self) -> Iterator[Conductor]:
+        loaded = {each.progress.study.uid: each for each in self._open.values() if not each.is_idle}
+        return (loaded.get(uid) or self._load(uid) for uid in self._records.unsettled())
+
+    def _redate(self, seconds: float) -> None:
+        for conductor in self._unsettled():
+            conductor.progress.redate(seconds)
+            conductor.stir()
 
     def _commit(self, conductor: Conductor) -> None:
         conductor.stir()
