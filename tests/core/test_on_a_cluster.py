@@ -37,6 +37,18 @@ def test_a_gang_that_an_outsider_beat_to_its_node_is_replanned_and_spends_no_ret
     assert status.plan[0].node != planned
 
 
+def test_a_failure_that_came_of_a_lost_node_is_taken_back():
+    world = two_nodes()
+    world.submit("job", nodes=2, gpus=1)
+    world.exit("job", 1, "node-0")
+    world.report(events.StepDisplaced, "job", "node-1", "its pod was deleted")
+    assert world.status("job").failures == 1
+    world.report(events.StepDisplaced, "job", "node-1", "its node was lost", True)
+    world.obey("job")
+    status = world.status("job")
+    assert (status.state, status.attempt, status.failures) == (JobState.RUNNING, 2, 0)
+
+
 def test_two_jobs_whose_pods_swap_nodes_leave_no_card_looking_free():
     world = two_nodes()
     for name in ("a", "b", "waiting"):

@@ -88,6 +88,8 @@ class StepDisplaced(StepReport, frozen=True):
     """The step cannot start, or go on, where it was planned. The job is requeued, and spends no retry."""
 
     message: str
+    excuses: bool = False
+    """It was lost before the failure that the attempt is being stopped for, which then counts for nothing."""
 
 
 class StepUp(StepReport, frozen=True):

@@ -163,7 +163,11 @@ class Lifecycle:
         elif isinstance(report, events.StepDisplaced):
             count = status.displacements
             wait = _backoff(count, _FIRST_BACKOFF_SECONDS, _LONGEST_REPLAN_SECONDS) if count else None
-            self.evict(facts.Evicted(report.at, facts.Cause.DISPLACED, report.message, backoff_seconds=wait))
+            eviction = facts.Evicted(report.at, facts.Cause.DISPLACED, report.message, backoff_seconds=wait)
+            if report.excuses and status.failure:
+                self._record(replace(eviction, intent=status.intent or eviction.intent))
+            else:
+                self.evict(eviction)
         elif isinstance(report, events.StepFailing):
             self.check_deadline(report.at)
             self._fail(report.failure, report.at)

@@ -148,6 +148,8 @@ def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
             return replace(
                 status,
                 intent=fact.intent,
+                failure=None,
+                failures=status.failures - (status.failure is not None),
                 evicted=True,
                 last_eviction=fact,
                 reclaims=0 if fact.by_newer else status.reclaims,

@@ -168,7 +168,7 @@ class StopRequested(Fact, frozen=True):
 
 
 class Evicted(Fact, frozen=True):
-    """The attempt is being stopped, and spends no retry. `by` names the job that it makes way for."""
+    """The attempt is being stopped, and spends no retry, even if it had failed. `by` is the job it makes way for."""
 
     cause: Cause
     message: str
