@@ -99,7 +99,8 @@ class Scheduler:
                 None if status.steps[step].state is StepState.PENDING else status.launched_at,
             )
         ]
-        self.report(events.Reports(tuple(sorted(map(_not_after_now, missed), key=lambda event: event.at))))
+        missed.sort(key=lambda event: event.at)
+        self.report(events.Reports(tuple(map(_not_after_now, missed))))
         self.report(events.Recover())
 
     def apply(
