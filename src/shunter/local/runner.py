@@ -24,6 +24,7 @@ from shunter.local import clock
 from shunter.local.home import Home
 from shunter.local.orders import step_mark
 from shunter.local.orphans import kill_orphans
+from shunter.local.paused import rouse
 from shunter.local.step_state import State, read_state
 from shunter.local.supervisor import protocol, room
 from shunter.local.users import (
@@ -54,6 +55,7 @@ _NEEDED_TO_START_PYTHON = ("LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH")
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _ROOM_SECONDS = 1.0
 _MOST_READS = 32
+_PAUSED_SECONDS = 1
 
 StepEvent = events.StepUp | events.StepFailing | events.StepDown
 
@@ -151,10 +153,20 @@ class Runner:
             if not self._watch(key):
                 self._emit_soon(self.adopt(key) or [events.StepDown(*key, clock.now(), None, stopped=True)])
                 continue
+            if key not in self._stopped:
+                self._loop.call_later(_PAUSED_SECONDS, self._rouse, key, False)
             self._stopped.add(key)
             # Failing means that the supervisor has just ended, which its lifeline is about to tell.
             with contextlib.suppress(OSError):
                 tell(self._file(key, protocol.CONTROL), protocol.KILL if stop.force else protocol.TERMINATE)
+
+    def _rouse(self, key: StepKey, was_roused: bool) -> None:
+        if key in self._lifelines:
+            with acting_as(self._user):
+                child = self._children.get(key)
+                pid = child.pid if child else read_state(self._file(key, protocol.STATE)).supervisor
+            was_roused |= rouse(pid, self._user, was_roused=was_roused)
+            self._loop.call_later(_PAUSED_SECONDS, self._rouse, key, was_roused)
 
     def close(self) -> None:
         """Stop watching. The supervisors go on."""
