@@ -60,6 +60,15 @@ def test_what_git_ignores_is_linked_and_the_rest_is_copied(shunter, client):
     assert [(copy / name).readlink() for name in ("big", "env", "pipe", "in", "out")] == targets
 
 
+def test_a_folder_that_git_keeps_empty_is_linked_whole(shunter, client):
+    rules = {".gitignore": "out/*\n!.gitkeep\nmixed/*\n!mixed/make.py\n", "data/.gitignore": "*\n!.gitignore\n"}
+    write(shunter.folder, rules | dict.fromkeys(["out/.gitkeep", "data/x", "mixed/make.py", "plain/.gitkeep"], ""))
+    submit(client, "job", "true", Snapshot())
+    copy = snapshot_of(shunter, "job")
+    assert {path.name for path in copy.iterdir() if path.is_symlink()} == {"out", "data"}
+    assert not (copy / "mixed/make.py").is_symlink()
+
+
 def test_a_function_imports_the_modules_as_they_were(shunter, client):
     script = f"""
 from shunter.trainer import *

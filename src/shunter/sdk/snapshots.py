@@ -24,6 +24,7 @@ from shunter.model.units import format_memory
 _FOLDER = ".shunter"
 _LEFT_OUT = (_FOLDER, ".git", "__pycache__")
 _IGNORE_FILES = (".git/info/exclude", ".gitignore", ".shunterignore")
+_PLACEHOLDERS = (".gitignore", ".gitkeep", ".keep")
 _MOST_BYTES = 100 * 2**20
 _MOST_ENTRIES = 20_000
 _FIX = "list data and outputs in .gitignore or .shunterignore, and they are linked instead of copied"
@@ -144,14 +145,30 @@ def _is_pattern(line: str) -> bool:
 def _is_linked(path: Path, rules: _Rules) -> bool:
     if path.is_symlink() or not ((is_folder := path.is_dir()) or path.is_file()):
         return True
+    if (ignored := _is_ignored(path, rules, is_folder)) or not is_folder:
+        return bool(ignored)
+    # An environment works only where it was made.
+    is_environment = ignored is None and any((path / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
+    return is_environment or _is_kept_empty(path, rules + _rules_in(path))
+
+
+def _is_kept_empty(folder: Path, rules: _Rules) -> bool:
+    """`data/*` with `!data/.gitkeep` is how Git is made to have an ignored folder."""
+    entries = (path for path in folder.iterdir() if path.name not in _PLACEHOLDERS)
+    return bool(_is_ignored(folder / "any new file", rules, False)) and all(
+        _is_ignored(path, rules, path.is_dir()) for path in entries
+    )
+
+
+def _is_ignored(path: Path, rules: _Rules, is_folder: bool) -> bool | None:
+    """None if no rule speaks of it."""
     for folder, spec in reversed(rules):
         # With RE2 installed, pathspec takes only valid Unicode.
         name = os.fsencode(path.relative_to(folder)).decode(errors="replace")
         ignored = spec.check_file(name + "/" * is_folder).include
         if ignored is not None:
             return ignored
-    # An environment works only where it was made.
-    return is_folder and any((path / mark).exists() for mark in ("pyvenv.cfg", "conda-meta"))
+    return None
 
 
 def _moved(submission: Submission, snapshot: _Snapshot) -> Submission:
