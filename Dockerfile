@@ -2,10 +2,10 @@
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
-COPY pyproject.toml README.md requirements/pins.txt /source/
+COPY pyproject.toml LICENSE README.md requirements/pins.txt /source/
 COPY src /source/src
 RUN python -m venv /opt/shunter \
-    && PIP_CONSTRAINT=/source/pins.txt /opt/shunter/bin/pip install --no-cache-dir "/source[kubernetes,profile,tune]" \
+    && PIP_CONSTRAINT=/source/pins.txt /opt/shunter/bin/pip install --no-cache-dir "/source[grpc,kubernetes,profile,tune]" \
     && /opt/shunter/bin/pip uninstall --yes pip
 
 FROM ${BASE}

@@ -5,12 +5,17 @@ CLUSTER_PYTEST_ARGS ?= --durations=10
 CORPUS ?=
 # With one, test-nodes uses that cluster in place of the rig's. It must be one that the tests may wreck.
 TEST_KUBECONFIG ?=
+# The ends of the supported range, for test-install. These come from conda-forge, unless you name others.
+OLDEST_PYTHON ?= .venv-python3.11/bin/python
+NEWEST_PYTHON ?= .venv-python3.14/bin/python
+# What differs most between Pythons: shipping functions, forking trials, and processes.
+ON_THE_NEWEST = tests/conformance tests/sdk/test_shipping.py tests/local/test_run.py
 DEMO_HOME = $(CURDIR)/.demo
 RIG = tests/cluster/rig
 CORPUS_OPTION = $(if $(CORPUS),--corpus="$(CORPUS)")
 CLUSTER_PYTEST = .venv-test/bin/python -m pytest $(CLUSTER_PYTEST_ARGS) $(CORPUS_OPTION)
 
-.PHONY: demo test test-long test-cluster test-plane test-nodes test-containers test-ui kubernetes-programs lint bench bench-operator bench-extender bench-tuning bench-ui clean
+.PHONY: demo test test-long test-install test-cluster test-plane test-nodes test-containers test-ui kubernetes-programs lint bench bench-scale bench-operator bench-extender bench-tuning bench-ui clean
 
 demo: .venv-demo/ready
 	@export SHUNTER_HOME="$(DEMO_HOME)"; trap '.venv-demo/bin/shunter daemon stop >/dev/null' EXIT; \
@@ -23,6 +28,11 @@ test: .venv-test/ready
 test-long: .venv-test/ready
 	.venv-test/bin/python -m compileall -q src
 	.venv-test/bin/python -m pytest -m long $(PYTEST_ARGS) $(CORPUS_OPTION)
+
+# Installs the package as users do, so it needs a package index.
+test-install: .venv-newest/ready $(OLDEST_PYTHON)
+	.venv-newest/bin/python -m compileall -q src
+	.venv-newest/bin/python -m pytest $(PYTEST_ARGS) --oldest-python="$(OLDEST_PYTHON)" tests/packaging $(ON_THE_NEWEST)
 
 test-cluster: test-plane test-nodes
 
@@ -57,6 +67,10 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/local.py
 	.venv-bench/bin/python benchmarks/admission.py
 	$(if $(CORPUS),.venv-bench/bin/python benchmarks/placement.py --corpus "$(CORPUS)",@echo "placement needs CORPUS=FOLDER")
+
+bench-scale: .venv-bench/ready
+	.venv-bench/bin/pip install -q --no-build-isolation --no-deps --force-reinstall .
+	.venv-bench/bin/python benchmarks/scale.py
 
 # PEER is the command of another controller; see the script's --help.
 bench-operator: .venv-bench/ready kubernetes-programs
@@ -93,6 +107,13 @@ clean:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -r $<
 	touch $@
+
+.venv-python%/bin/python:
+	$(or $(shell command -v micromamba || command -v conda),$(error install micromamba or conda, or set OLDEST_PYTHON and NEWEST_PYTHON)) \
+		create --yes --quiet --prefix "$(CURDIR)/.venv-python$*" --channel conda-forge python=$*
+
+.venv-newest/ready: override PYTHON = $(NEWEST_PYTHON)
+.venv-newest/ready: | $(NEWEST_PYTHON)
 
 .venv-%/ready: pyproject.toml $(wildcard requirements/*.txt)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shunter needs Python 3.11+; set PYTHON=")'

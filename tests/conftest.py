@@ -8,11 +8,12 @@ import pytest
 from shunter.injob import variables
 from tests.harness import Shunter
 
-collect_ignore = ["cluster", "container", "ui"]  # They need Kubernetes, an engine or a browser, so run only when named.
+# They need Kubernetes, an engine, a package index or a browser, so run only when named.
+collect_ignore = ["cluster", "container", "packaging", "ui"]
 
 # What `make test` leaves to `make test-long`: most of what starts processes, and the long random searches.
 _LONG = (
-    *("local/", "sdk/", "shared/", "deploy/", "test_frameworks.py"),
+    *("local/", "sdk/", "shared/", "deploy/", "manual/", "test_frameworks.py"),
     *("core/test_histories.py", "placement/test_histories.py", "simulation/test_replay.py"),
     *("manifests/test_any_input.py", "manifests/test_corpus.py"),
 )
@@ -71,7 +72,11 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=25, help="How often the daemon is killed under load.")
+    parser.addoption("--kill-seed", type=int, default=1, help="Chooses that load, and the moments of the kills.")
     parser.addoption("--histories", type=int, default=80, help="How many random histories each property is tried on.")
+    parser.addoption("--oldest-python", help="The oldest supported Python, which tests/packaging installs into.")
+    parser.addoption("--update-surface", action="store_true", help="Write tests/surface/surface.txt anew.")
     parser.addoption("--corpus", type=Path, help="A folder of other projects' manifests and traces to check against.")
 
 

@@ -56,7 +56,7 @@ install_nodes() {
   /usr/bin/python3 -m venv "$folder/wheels/venv"
   pip=$folder/wheels/venv/bin/pip
   "$pip" download -q --dest "$folder/wheels" -c "$project/requirements/pins.txt" hatchling \
-    "$project[kubernetes,profile,tune]"
+    "$project[grpc,kubernetes,profile,tune]"
   echo "$stamp" >"$folder/wheels/installed"
 }
 
