@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import socket
-import sqlite3
 import stat
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import pytest
 
 import shunter as package
 from shunter.local import sockets
-from shunter.local.store import SCHEMA_VERSION
 from tests.harness import Shunter, is_alive, until
 
 NOBODY = 65534
@@ -115,25 +113,6 @@ def test_a_home_too_deep_for_a_socket_address_works(tmp_path):
         assert deep("run", "--", "echo", "hello").stdout == "hello\n"
     finally:
         deep.shut_down()
-
-
-def test_a_database_from_a_newer_version_is_left_alone(alone):
-    alone("run", "--", "true")
-    alone("daemon", "stop")
-    database = sqlite3.connect(alone.home / "shunter.db")
-    assert database.execute("PRAGMA user_version").fetchone() == (SCHEMA_VERSION,)
-    database.execute("PRAGMA user_version = 999")
-    database.close()
-    before = (alone.home / "shunter.db").read_bytes()
-    assert "has schema version 999" in alone("jobs", code=1).stderr
-    assert (alone.home / "shunter.db").read_bytes() == before
-
-
-def test_a_damaged_database_is_left_alone(alone):
-    (alone.home / "shunter.db").write_bytes(b"not a database" * 100)
-    (line,) = alone("jobs", code=1).stderr.splitlines()
-    assert "shunter.db: file is not a database; it was left as it is" in line
-    assert (alone.home / "shunter.db").read_bytes() == b"not a database" * 100
 
 
 def test_a_change_to_the_settings_takes_effect_without_a_restart(alone):

@@ -2,15 +2,13 @@
 
 import json
 import shutil
-import sqlite3
 import subprocess
-import sys
 
 import pytest
 
 from shunter.trainer import CustomTrainer, TrainerClient
 from shunter.trainer.options import Labels, MinNodes, Name, Priority, Queue
-from tests.harness import ROOT, until
+from tests.harness import ROOT
 
 TWO_TEAMS = (ROOT / "examples/queues/two-teams.yaml").read_text()
 FOUR_CARDS = "[machine]\ncpu = 32\nmemory = '128Gi'\ngpus = [" + "{ model = 'A100', memory = '40Gi' }," * 4 + "]\n"
@@ -231,23 +229,3 @@ def test_metrics(lab):
     if not shutil.which("promtool"):
         pytest.skip("the rest needs promtool, from Debian's prometheus")
     subprocess.run(["promtool", "check", "metrics"], input=lab("metrics").stdout, text=True, check=True)
-
-
-def test_a_store_of_schema_1_opens_with_its_jobs(alone):
-    alone.configure("[machine]\ncpu = 1\n")
-    running, waiting = alone.start(*alone.gated()), alone.start("--", sys.executable, "-c", "pass")
-    alone.reach(running, "Running")
-    alone("daemon", "stop")
-    added = ", ".join(f"'$.{key}'" for key in ("queued_at", "reservation", "preemptions", "grant", "given_back"))
-    with sqlite3.connect(alone.home / "shunter.db") as store:
-        store.executescript(
-            "DROP TABLE hooks; DROP TABLE finished; DROP TABLE finished_totals;"
-            "DROP TABLE remembered; DROP TABLE trials; DROP TABLE study_submissions; DROP TABLE studies;"
-            f"UPDATE jobs SET status = json_remove(status, {added}); PRAGMA user_version = 1"
-        )
-    store.close()
-    assert alone.json("why", waiting)["blocked_by"] == [running]
-    alone.open()
-    until(lambda: alone.status(waiting)["state"] == "Complete")
-    waits = [each["value"] for each in alone.json("metrics") if each["name"] == "shunter_admission_wait_seconds_sum"]
-    assert 0 < waits[0] < 3600

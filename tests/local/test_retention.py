@@ -14,6 +14,7 @@ from shunter.local.store import Store
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus, advance
 from shunter.model.transitions import Finished, Submitted
+from shunter.server.backend import ListQuery
 from tests.core.builders import make_job
 from tests.harness import ROOMY, ROOT, until
 from tests.local.test_after_and_rerun import SWEEP
@@ -45,7 +46,7 @@ class History:
 
     def sweep(self, **limits):
         asyncio.run(self.sweeper.sweep(Retention(**limits), NOW))
-        return [stored.job.name for stored in self.store.search(None, None, (), None)[0]]
+        return [stored.job.name for stored in self.store.read(self.store.search(ListQuery()).ids)[0]]
 
 
 @pytest.fixture

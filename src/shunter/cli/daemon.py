@@ -8,7 +8,7 @@ import msgspec
 
 from shunter import __version__
 from shunter.cli.options import with_output
-from shunter.cli.terminal import print_fields, print_json, say
+from shunter.cli.terminal import print_fields, print_json, printable, say
 from shunter.local import starting
 from shunter.local.home import SHARED_STATE, Home
 from shunter.local.settings import read_settings
@@ -69,14 +69,26 @@ def stop() -> None:
     Examples:
       shunter daemon stop
     """
-    home = Home.find()
-    try:
-        info = _ask(home, "DELETE")
-    except NotRunningError:
+    if info := _stop(Home.find()):
+        print("the daemon has stopped" + ("; running jobs carry on" if info.in_use else ""))
+    else:
         print("the daemon is not running")
-        return
-    starting.wait_until_stopped(home, info.pid)
-    print("the daemon has stopped" + ("; running jobs carry on" if info.in_use else ""))
+
+
+@daemon.command()
+def repair() -> None:
+    """Make a new database of all that can be read in a damaged one.
+
+    It stops the daemon, sets the old files aside as they are, and says what was lost. Running jobs carry on.
+
+    \b
+    Examples:
+      shunter daemon repair
+    """
+    from shunter.local.repair import repair_home
+
+    home = Home.find()
+    print(*map(printable, repair_home(home, lambda: _stop(home))), sep="\n")
 
 
 @daemon.command()
@@ -117,6 +129,15 @@ def _become_shared(state: Path, admin_group: str | None) -> NoReturn:
         raise InvalidInputError(f"there is no group {admin_group!r}; make it with `groupadd`") from None
     os.chdir("/")
     os.execv(command[0], command)
+
+
+def _stop(home: Home) -> DaemonInfo | None:
+    try:
+        info = _ask(home, "DELETE")
+    except NotRunningError:
+        return None
+    starting.wait_until_stopped(home, info.pid)
+    return info
 
 
 def _ask(home: Home, method: str, *, start: bool = False) -> DaemonInfo:

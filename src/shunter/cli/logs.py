@@ -1,16 +1,19 @@
+import functools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import click
+from msgspec import json
 
 from shunter.cli.naming import or_study
 from shunter.cli.options import job_name, with_jobs, with_output
-from shunter.cli.terminal import paint, print_json, say, write_bytes
+from shunter.cli.terminal import paint, say, write_bytes
 from shunter.model.errors import InvalidInputError
 from shunter.model.state import JobState
 from shunter.model.views import LogPage
 from shunter.sdk.jobs import Jobs, main_step
-from shunter.sdk.lines import Line, LineSplitter, lines_of
+from shunter.sdk.lines import Line, LineSplitter, lines_by_page
 
 
 @click.command()
@@ -57,11 +60,7 @@ def print_logs(
     shown = None if every_step else step or main_step(job)
     pages = jobs.logs(jobs.name_of(job), shown, follow=follow, attempt=attempt, tail=tail)
     if as_json:
-        records = ({"step": line.step, "line": str(line)} for line in lines_of(pages))
-        if not follow:
-            print_json(list(records))
-        for record in records:
-            print_json(record, one_line=True)
+        _print_records(pages, follow)
         return
     printer = LogPrinter(prefixed=every_step)
     for page in pages:
@@ -73,6 +72,20 @@ def print_logs(
         say(f"it was {failed} that failed; see `shunter logs {name} --step {failed}`")
 
 
+def _print_records(pages: Iterable[LogPage], one_to_a_line: bool) -> None:
+    """A page at a time, so that a long log is never held whole."""
+    before = b"["
+    for lines in filter(None, lines_by_page(pages)):
+        records = [{"step": line.step, "line": str(line)} for line in lines]
+        if one_to_a_line:
+            write_bytes(json.Encoder().encode_lines(records))
+        else:
+            write_bytes(before + json.format(json.encode(records))[1:].removesuffix(b"\n]"))
+            before = b","
+    if not one_to_a_line:
+        write_bytes(b"[]\n" if before == b"[" else b"\n]\n")
+
+
 class LogPrinter:
     """Passes one step's bytes through untouched; with several, puts the step's name before each line."""
 
@@ -82,6 +95,7 @@ class LogPrinter:
         self._attempt = 0
         self._mid_line = False
         self._redrawing: str | None = None
+        self._prefix = functools.cache(lambda step: paint(f"[{step}]", "blue").encode() + b" ")
 
     def show(self, page: LogPage) -> None:
         for chunk in page.chunks:
@@ -101,8 +115,7 @@ class LogPrinter:
     def _render(self, line: Line) -> bytes:
         before = b"\n" if self._redrawing not in (None, line.step) else b""
         self._redrawing = line.step if line.redrawn else None
-        prefix = paint(f"[{line.step}]", "blue").encode()
-        return before + prefix + b" " + line.text + (b"\r" if line.redrawn else b"\n")
+        return before + self._prefix(line.step) + line.text + (b"\r" if line.redrawn else b"\n")
 
     def _write(self, data: bytes) -> None:
         if data:

@@ -13,7 +13,7 @@ from shunter.model.study_views import StudyView, TrialView
 from shunter.model.trials import TrialState
 from shunter.model.units import plural
 from shunter.sdk.jobs import Jobs, main_step
-from shunter.sdk.lines import lines_of
+from shunter.sdk.lines import last_lines
 from shunter.sdk.study_telling import explain_study, with_all_trials
 
 _TAIL_LINES = 10
@@ -96,10 +96,8 @@ class _Teller:
         if trial.state is TrialState.FAILED and self._is_first("failure"):
             with contextlib.suppress(ShunterError):
                 job = self._jobs.get(self._jobs.studies.job_name(study, trial.name))
-                pages = self._jobs.logs(
-                    self._jobs.name_of(job), job.failed_step or main_step(job), follow=False, tail=_TAIL_LINES
-                )
-                for line in list(lines_of(pages))[-_TAIL_LINES:]:
+                step = job.failed_step or main_step(job)
+                for line in last_lines(self._jobs, self._jobs.name_of(job), step, _TAIL_LINES):
                     self.say(f"  | {shorten(str(line), 300)}")
 
     def _tell_why(self, study: StudyView) -> None:

@@ -1,6 +1,6 @@
 """What the machine's owner decides: its settings, its queues and runtimes, and which cards are open."""
 
-from msgspec import Struct, json
+from msgspec import json
 from msgspec.structs import replace
 
 from shunter.admission.flavors import GPU_MODEL_LABEL
@@ -9,6 +9,7 @@ from shunter.control.changes import change_catalog
 from shunter.local.home import Home
 from shunter.local.machine import describe_machine
 from shunter.local.profiling import OwnProfile
+from shunter.local.remembered import CORDONS_KEY, OBJECT_PREFIX, RUNTIME_PREFIX, Cordons
 from shunter.local.scheduler import Scheduler, Wiring
 from shunter.local.settings import Settings, read_settings
 from shunter.local.store import Store
@@ -21,29 +22,20 @@ from shunter.model.views import ChangeReport, NodeView, ObjectChange
 from shunter.model.workloads import Object
 from shunter.server.backend import CordonRequest, ObjectChanges
 
-_OBJECT_PREFIX = "object:"
-_RUNTIME_PREFIX = "runtime:"
-_CORDONS_KEY = "cordons"
-
-
-class _Cordons(Struct, frozen=True):
-    machine: bool = False
-    cards: tuple[str, ...] = ()
-
 
 class Administration:
     def __init__(self, home: Home, store: Store, wiring: Wiring) -> None:
         self._home = home
         self.settings = self._read_settings()
         kept = store.remembered()
-        self._cordons = json.decode(kept.get(_CORDONS_KEY, "{}"), type=_Cordons)
+        self._cordons = json.decode(kept.get(CORDONS_KEY, "{}"), type=Cordons)
         catalog = Catalog(
-            json.decode(text, type=QueueObject) for key, text in kept.items() if key.startswith(_OBJECT_PREFIX)
+            json.decode(text, type=QueueObject) for key, text in kept.items() if key.startswith(OBJECT_PREFIX)
         )
         self.runtimes: dict[str, Object] = {
-            key.removeprefix(_RUNTIME_PREFIX): json.decode(text)
+            key.removeprefix(RUNTIME_PREFIX): json.decode(text)
             for key, text in kept.items()
-            if key.startswith(_RUNTIME_PREFIX)
+            if key.startswith(RUNTIME_PREFIX)
         }
         self._hardware = describe_machine(self.settings)
         # Running jobs hold their room under the name that the machine had then.
@@ -87,8 +79,8 @@ class Administration:
         catalog, report = change_catalog(
             configuration.catalog, changes.apply, [key for key in others if key not in absent]
         )
-        kept: dict[str, object] = {_OBJECT_PREFIX + each.key: catalog.by_key.get(each.key) for each in report.changes}
-        kept |= {_RUNTIME_PREFIX + key: runtime for key, runtime in runtimes.items()}
+        kept: dict[str, object] = {OBJECT_PREFIX + each.key: catalog.by_key.get(each.key) for each in report.changes}
+        kept |= {RUNTIME_PREFIX + key: runtime for key, runtime in runtimes.items()}
         of_runtimes = (_change_of(key, self.runtimes.get(key), runtime) for key, runtime in runtimes.items())
         report = ChangeReport(
             (*report.changes, *of_runtimes), (*(f"there is no {key}" for key in absent), *report.warnings)
@@ -106,7 +98,7 @@ class Administration:
             others = tuple(card for card in cordons.cards if card not in ids)
             cordons = replace(cordons, cards=(*others, *dict.fromkeys(ids)) if closing else others)
         else:
-            ids, cordons = (), replace(cordons, machine=True) if closing else _Cordons()
+            ids, cordons = (), replace(cordons, machine=True) if closing else Cordons()
         self._tell_of_node(cordons)
         if request.action == "drain":
             self.scheduler.apply(events.Drain(node.name, ids or None))
@@ -122,12 +114,12 @@ class Administration:
         settings = read_settings(self._home.config_file)
         return settings._replace(defaults=replace(settings.defaults, by_user=True)) if self._home.shared else settings
 
-    def _tell_of_node(self, cordons: _Cordons) -> None:
-        changed = {} if cordons == self._cordons else {_CORDONS_KEY: cordons}
+    def _tell_of_node(self, cordons: Cordons) -> None:
+        changed = {} if cordons == self._cordons else {CORDONS_KEY: cordons}
         self.scheduler.apply(events.NodesChanged((self._node(cordons),)), remember=changed)
         self._cordons = cordons
 
-    def _node(self, cordons: _Cordons) -> Node:
+    def _node(self, cordons: Cordons) -> Node:
         cards = []
         for card in self._hardware.cards:
             if reading := self.watchdog.readings.get(card.id):

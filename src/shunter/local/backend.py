@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -17,6 +18,7 @@ from shunter.control.waiting import NEEDS_A_CHANGE
 from shunter.local import clock, logs
 from shunter.local.administration import Administration
 from shunter.local.collector import Collector
+from shunter.local.database import DamagedError
 from shunter.local.endings import StudyEndings
 from shunter.local.home import Home, remove_folder
 from shunter.local.hooks import HookCalls
@@ -56,6 +58,10 @@ _log = logging.getLogger(__name__)
 
 _LOG_POLL_SECONDS = 0.05
 _RETENTION_SECONDS = 60
+_JOBS_IN_A_PAGE = 2000
+_JOBS_IN_A_TURN = 200
+_TURN_PAUSE_SECONDS = 0.001
+"""A request takes several rounds of the loop, and `sleep(0)` would give it only one."""
 
 
 class LocalBackend:
@@ -101,16 +107,19 @@ class LocalBackend:
 
     async def collect(self) -> None:
         """Catch up with running jobs, and with finished ones that a crash or a full disk left open."""
-        for uid in self._store.to_collect():
-            await self._collect(uid)
-        for uid in self._hooks.owners("Waiting"):
-            if self._store.study_name(uid):
-                self._endings.watch(uid)
-            elif not self._store.has_uid(uid):  # Its submit was refused.
-                with contextlib.suppress(UnavailableError):
-                    self._hooks.forget(uid)
-        self._endings.catch_up()
-        self._hooks.start_due()
+        try:
+            for uid in self._store.to_collect():
+                await self._collect(uid)
+            self._endings.catch_up()
+            for uid in self._hooks.owners("Waiting"):
+                if self._store.study_name(uid):
+                    self._endings.watch(uid)
+                elif not self._store.has_uid(uid):  # Its submit was refused.
+                    with contextlib.suppress(UnavailableError):
+                        self._hooks.forget(uid)
+            self._hooks.start_due()
+        except DamagedError as error:
+            _log.error("%s", error)
 
     async def info(self) -> views.DaemonInfo:
         self._administration.reload_settings()
@@ -136,13 +145,21 @@ class LocalBackend:
 
     async def jobs(self, query: ListQuery) -> views.JobList:
         self._administration.reload_settings()
-        found, left_out = self._store.search(query.namespace, query.runtime, query.states, query.most_finished)
-        # Views of waiting jobs read the Controller, so make them before anything else can run.
-        listed = [self._view(stored) for stored in found]
-        for index, stored in enumerate(found):
-            if stored.status.attempt and not stored.closed:
-                listed[index] = await self._fresh_view(stored)
-        return views.JobList(listed, left_out)
+        most = _JOBS_IN_A_PAGE if query.most_finished is None else None
+        ids, left_out = self._store.search(query, most)
+        listed: list[views.JobView] = []
+        damage: list[DamagedError] = []
+        for first in range(0, len(ids), _JOBS_IN_A_TURN):
+            if first:
+                await asyncio.sleep(_TURN_PAUSE_SECONDS)
+            found, errors = self._store.read(ids[first : first + _JOBS_IN_A_TURN])
+            damage += errors
+            # Views of waiting jobs read the Controller, so make them before anything else can run.
+            for stored, view in [(stored, self._view(stored)) for stored in found]:
+                listed.append(await self._fresh_view(stored) if stored.status.attempt and not stored.closed else view)
+        listed = [view for view in listed if not query.states or view.state in query.states]
+        notes = tuple(f"some jobs are not listed, since {error}" for error in damage[:1])
+        return views.JobList(listed, left_out, ids[-1] if len(ids) == most else None, notes)
 
     async def job(self, ref: JobRef, query: WatchQuery) -> views.JobView:
         self._administration.reload_settings()
@@ -198,11 +215,14 @@ class LocalBackend:
         while True:
             job, status, *_ = self._find(ref)
             home = self._home.of(job.owner)
-            page = home.act(logs.read_page, home.job(job.uid), job, status, query)
+            read = functools.partial(home.act, logs.read_page, home.job(job.uid), job, status, query)
+            # Finding where a tail begins may take a whole log.
+            page = await asyncio.to_thread(read) if query.tail and not query.cursor else read()
             left = deadline - time.monotonic()
             if page.chunks or page.done or page.version != query.version or left <= 0:
                 return page
-            await self._changed(job.uid, min(left, _LOG_POLL_SECONDS) if status.state.active else left)
+            if self._find(ref).status.version == status.version:  # It may have changed during the search.
+                await self._changed(job.uid, min(left, _LOG_POLL_SECONDS) if status.state.active else left)
 
     async def events(self, ref: JobRef) -> list[views.JobEvent]:
         job = self._find(ref).job

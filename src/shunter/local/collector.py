@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from shunter.local import clock, journals
+from shunter.local.database import DamagedError
 from shunter.local.home import Home
 from shunter.local.outbox import Outbox, Parcel, concerns_export
 from shunter.local.store import Store, StoredJob
@@ -63,10 +64,10 @@ class Collector:
             async with self._exporting:
                 try:
                     await self._export(stored)
-                except (OSError, ValueError) as error:
-                    if stored.job.owner is None:
+                except (OSError, ValueError, DamagedError) as error:
+                    if stored.job.owner is None and not isinstance(error, DamagedError):
                         raise
-                    # Its owner could keep it failing, and so keep the job open for ever.
+                    # Damage or its owner could keep it failing, and so keep the job open for ever.
                     _log.warning("the spans of job %s are not exported: %s", stored.job.name, error)
         if stored.status.state.finished:
             self._store.mark_closed(uid)

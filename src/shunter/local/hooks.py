@@ -72,8 +72,9 @@ class HookCalls:
                 task, user = self._db.execute(
                     "SELECT task, user FROM hooks WHERE owner = ? AND kind = ?", (owner, kind)
                 ).fetchone()
+                order = _Order(key, self._db.decode(json.loads, task, "the order of a hook"))
                 self._running[key] = ""
-                self._runners.of(user).start(key, _Order(key, json.loads(task)))
+                self._runners.of(user).start(key, order)
 
     def forget(self, owner: str) -> None:
         """The owner is gone. A hook that is due is still called, and then forgotten."""

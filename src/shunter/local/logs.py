@@ -22,9 +22,9 @@ TRACE_STEP = "trace"
 COLLECTOR_STEP = "collector"
 """A trial's custom collector, which runs once beside all the attempts."""
 _PAGE_BYTES = 2**20
-_TAIL_BYTES = 2**16
+_TAIL_BYTES = 2**18
 _LONGEST_TAIL_BYTES = 2**26
-"""On a shared daemon, where all wait while one log is searched."""
+"""On a shared daemon, where one user must not keep its threads busy."""
 
 
 class _Cursor(msgspec.Struct, array_like=True):
@@ -89,28 +89,27 @@ def _begin(folder: JobFolder, job: Job, status: JobStatus, query: LogQuery, step
     if query.tail is None:
         return _Cursor(job.uid, query.attempt or 1, [0] * len(steps))
     attempt = query.attempt or max(1, status.attempt)
-    return _Cursor(job.uid, attempt, [_tail_offset(_path(folder, attempt, step), query.tail) for step in steps])
+    offsets = [_tail_offset(_path(folder, attempt, step), query.tail, query.tail_bytes) for step in steps]
+    return _Cursor(job.uid, attempt, offsets)
 
 
-def _tail_offset(path: Path, lines: int) -> int:
-    """Where the last `lines` lines begin."""
+def _tail_offset(path: Path, lines: int, most_bytes: int | None) -> int:
+    """Where the last `lines` lines begin, or the last `most_bytes` if that is later."""
     try:
         end = path.stat().st_size
     except unreadable():
         return 0
     if lines == 0:
         return end
+    first = 0 if most_bytes is None else max(0, end - most_bytes)
+    first = max(first, end - _LONGEST_TAIL_BYTES) if is_acting() else first
     end -= 1  # The final newline does not start a line.
-    first = max(0, end - _LONGEST_TAIL_BYTES) if is_acting() else 0
     while end > first:
-        start = max(0, end - _TAIL_BYTES)
+        start = max(first, end - _TAIL_BYTES)
         block = _read(path, start, end - start)
-        position = len(block)
-        while (position := block.rfind(b"\n", 0, position)) >= 0:
-            lines -= 1
-            if lines == 0:
-                return start + position + 1
-        end = start
+        if (found := block.count(b"\n")) >= lines:
+            return start + len(block.rsplit(b"\n", lines)[0]) + 1
+        lines, end = lines - found, start
     return first
 
 

@@ -4,15 +4,14 @@ from msgspec import json
 from msgspec.structs import replace
 
 from shunter.local import clock
+from shunter.local.remembered import FRAME_KEY
 from shunter.local.store import Store, as_json
 from shunter.model.status import fold
 from shunter.model.transitions import Requeued, Transition
 
-_FRAME_KEY = "clock"
-
 
 def stored_frame(store: Store) -> clock.Frame | None:
-    text = store.remembered().get(_FRAME_KEY)
+    text = store.remembered().get(FRAME_KEY)
     return json.decode(text, type=clock.Frame) if text else None
 
 
@@ -33,7 +32,7 @@ def change_frame(store: Store, frame: clock.Frame) -> float:
     """Returns by how much times have moved. Finished jobs keep their dates, and retention keeps their ages."""
     seconds = frame.booted_at - clock.frame().booted_at
     with store.transaction(sync=bool(seconds)):
-        store.db.execute("REPLACE INTO remembered VALUES (?, ?)", (_FRAME_KEY, as_json(frame)))
+        store.db.execute("REPLACE INTO remembered VALUES (?, ?)", (FRAME_KEY, as_json(frame)))
         if seconds:
             _move_stored(store, seconds)
     clock.use(frame)

@@ -17,6 +17,7 @@ from shunter.control import events
 from shunter.control.actions import Action, Launch, Record, Remember, ReservePort, Stop
 from shunter.control.controller import Controller
 from shunter.local import clock, redating
+from shunter.local.database import DamagedError
 from shunter.local.disk import Disk
 from shunter.local.home import Home
 from shunter.local.orders import Orders, orders_for
@@ -48,13 +49,19 @@ class _StartError(Exception):
 class _LateOrders:
     """Made inside the runner, so with the owner's rights, and failing only their job."""
 
-    def __init__(self, home: Home, node: Node, launch: Launch, submission: Submission, log_limit: int) -> None:
+    def __init__(self, home: Home, node: Node, launch: Launch, store: Store, log_limit: int) -> None:
         self._log_limit = log_limit
-        self._make = functools.partial(orders_for, home, node, launch, submission)
+        self._make = functools.partial(orders_for, home, node, launch)
         self._orders: Orders | None = None
+        try:
+            self._submission: Submission | DamagedError = store.submission(launch.job.uid)
+        except DamagedError as error:
+            self._submission = error
 
     def for_step(self, step: str) -> dict[str, Any]:
-        self._orders = self._orders or self._make()
+        if isinstance(self._submission, DamagedError):
+            raise OSError(str(self._submission))
+        self._orders = self._orders or self._make(self._submission)
         return self._orders.for_step(step) | {"log_limit": self._log_limit}
 
 
@@ -198,9 +205,7 @@ class Scheduler:
 
     def _launch(self, launch: Launch) -> bool:
         owner = launch.job.owner
-        orders = _LateOrders(
-            self._home.of(owner), self.node, launch, self._store.submission(launch.job.uid), self.log_limit
-        )
+        orders = _LateOrders(self._home.of(owner), self.node, launch, self._store, self.log_limit)
         keys = (StepKey(launch.job.uid, launch.status.attempt, step) for step in launch.steps)
         for error in [self._runners.of(owner).start(key, orders) for key in keys]:
             if error:

@@ -1,18 +1,18 @@
 """The SQLite store. Only the daemon opens it, from one thread."""
 
-import os
-import sqlite3
+import heapq
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import json, msgpack
 
 from shunter.control.actions import Record
-from shunter.local.disk import Disk
-from shunter.local.home import open_private
-from shunter.model.errors import UnavailableError
+from shunter.local.database import DamagedError, Database, open_database
+from shunter.local.remembered import check_remembered
 from shunter.model.job import Job
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus
@@ -20,129 +20,17 @@ from shunter.model.study_views import StudyView
 from shunter.model.submission import Submission
 from shunter.model.transitions import Reprioritized, Submitted, Transition
 from shunter.model.views import MetricPoint, Reported
+from shunter.server.backend import ListQuery
 from shunter.telemetry.gauges import JobCounts
 
-# Step n leads from schema version n to n + 1. Add steps; never edit one that has been released.
-_MIGRATIONS = [
-    """
-    CREATE TABLE jobs (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        uid TEXT NOT NULL UNIQUE,
-        namespace TEXT NOT NULL,
-        name TEXT NOT NULL,
-        queue TEXT NOT NULL,
-        framework TEXT NOT NULL,
-        runtime TEXT NOT NULL,
-        state TEXT NOT NULL,
-        -- 1 once the job has finished, its reports have been read and its trace is in the outbox.
-        closed INTEGER NOT NULL DEFAULT 0,
-        job TEXT NOT NULL,
-        -- The fold of the job's transitions, kept so that a listing need not read them.
-        status TEXT NOT NULL,
-        reported TEXT NOT NULL DEFAULT '{}',
-        reports_attempt INTEGER NOT NULL DEFAULT 1,
-        reports_offset INTEGER NOT NULL DEFAULT 0,
-        UNIQUE (namespace, name)
-    );
-    CREATE INDEX jobs_open ON jobs (id) WHERE NOT closed;
-    CREATE INDEX jobs_by_state ON jobs (state, namespace, runtime, queue, framework);
-    CREATE TABLE submissions (
-        uid TEXT PRIMARY KEY REFERENCES jobs (uid) ON DELETE CASCADE,
-        submission BLOB NOT NULL
-    );
-    CREATE TABLE transitions (
-        uid TEXT NOT NULL REFERENCES jobs (uid) ON DELETE CASCADE,
-        version INTEGER NOT NULL,
-        transition TEXT NOT NULL,
-        PRIMARY KEY (uid, version)
-    ) WITHOUT ROWID;
-    CREATE TABLE points (
-        job INTEGER NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
-        name TEXT NOT NULL,
-        value NOT NULL,
-        step INTEGER,
-        time REAL NOT NULL,
-        attempt INTEGER NOT NULL,
-        rank INTEGER NOT NULL
-    );
-    CREATE INDEX points_by_job ON points (job);
-    """,
-    """
-    -- JSON by key: the applied queue objects, the cordons, and what the Controller asked to remember.
-    CREATE TABLE remembered (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
-    UPDATE jobs SET status = json_set(
-        status, '$.queued_at', ifnull(json_extract(status, '$.retry_at'), json_extract(status, '$.changed_at'))
-    ) WHERE state = 'Queued';
-    """,
-    """
-    CREATE TABLE studies (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        uid TEXT NOT NULL UNIQUE,
-        namespace TEXT NOT NULL,
-        name TEXT NOT NULL,
-        -- 1 once it has ended, and so have its trials.
-        settled INTEGER NOT NULL,
-        study TEXT NOT NULL,
-        status TEXT NOT NULL,
-        -- What a listing shows, kept so that it need not read the trials.
-        view TEXT NOT NULL,
-        UNIQUE (namespace, name)
-    );
-    -- Apart from its study's row, which is written at every change, since it may hold a large function.
-    CREATE TABLE study_submissions (
-        uid TEXT PRIMARY KEY REFERENCES studies (uid) ON DELETE CASCADE,
-        submission BLOB NOT NULL
-    );
-    CREATE TABLE trials (
-        study TEXT NOT NULL REFERENCES studies (uid) ON DELETE CASCADE,
-        number INTEGER NOT NULL,
-        trial TEXT NOT NULL,
-        PRIMARY KEY (study, number)
-    );
-    """,
-    """
-    -- The owner is a job or a study, and may be deleted while its hook runs.
-    CREATE TABLE hooks (
-        owner TEXT NOT NULL,
-        kind TEXT NOT NULL,
-        state TEXT NOT NULL DEFAULT 'Waiting',
-        message TEXT NOT NULL DEFAULT '',
-        -- The supervisor's order, from the owner's end until the hook's.
-        task TEXT,
-        PRIMARY KEY (owner, kind)
-    );
-    CREATE INDEX hooks_by_state ON hooks (state);
-    -- The closed jobs, for retention. `log_bytes` is NULL until a limit on size has it measured.
-    CREATE TABLE finished (
-        uid TEXT PRIMARY KEY REFERENCES jobs (uid) ON DELETE CASCADE,
-        ended_at REAL NOT NULL,
-        log_bytes INTEGER
-    ) WITHOUT ROWID;
-    CREATE INDEX finished_by_age ON finished (ended_at);
-    CREATE INDEX finished_with_logs ON finished (ended_at) WHERE log_bytes IS NOT 0;
-    CREATE INDEX finished_unmeasured ON finished (uid) WHERE log_bytes IS NULL;
-    INSERT INTO finished (uid, ended_at) SELECT uid, json_extract(status, '$.changed_at') FROM jobs WHERE closed;
-    CREATE TABLE finished_totals AS SELECT count(*) AS jobs, 0 AS log_bytes FROM finished;
-    CREATE TRIGGER finished_added AFTER INSERT ON finished BEGIN UPDATE finished_totals SET jobs = jobs + 1; END;
-    CREATE TRIGGER finished_measured AFTER UPDATE ON finished BEGIN
-        UPDATE finished_totals SET log_bytes = log_bytes + ifnull(NEW.log_bytes, 0) - ifnull(OLD.log_bytes, 0);
-    END;
-    CREATE TRIGGER finished_removed AFTER DELETE ON finished BEGIN
-        UPDATE finished_totals SET jobs = jobs - 1, log_bytes = log_bytes - ifnull(OLD.log_bytes, 0);
-    END;
-    CREATE INDEX studies_unsettled ON studies (id) WHERE NOT settled;
-    CREATE INDEX studies_by_end ON studies (json_extract(view, '$.ended_at')) WHERE settled;
-    """,
-    """
-    -- On a shared daemon: the Unix user that the hook runs as.
-    ALTER TABLE hooks ADD COLUMN user INTEGER;
-    """,
-]
-SCHEMA_VERSION = len(_MIGRATIONS)
+_log = logging.getLogger(__name__)
 
-_SELECT = "SELECT job, status, reported, closed, reports_attempt, reports_offset FROM jobs"
+# As bytes, so that text that is not UTF-8 spoils one row and not the query.
+_SELECT = """SELECT CAST(name AS BLOB), CAST(job AS BLOB), CAST(status AS BLOB), CAST(reported AS BLOB),
+    closed, reports_attempt, reports_offset FROM jobs"""
 _JOB, _STATUS, _REPORTED = json.Decoder(Job), json.Decoder(JobStatus), json.Decoder(Reported)
-_TRANSITION = json.Decoder(Transition)
+_TRANSITION, _SUBMISSION = json.Decoder(Transition), msgpack.Decoder(Submission)
+_STUDY = json.Decoder(StudyView)
 
 
 class StoredJob(NamedTuple):
@@ -154,19 +42,17 @@ class StoredJob(NamedTuple):
     """The attempt, and the offset in its journal, up to which reports are in the store."""
 
 
+class Found(NamedTuple):
+    ids: list[int]
+    """Oldest first, for `Store.read`."""
+    left_out: int
+    """How many older finished jobs there are."""
+
+
 class Store:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._disk = Disk(path.parent)
-        os.close(open_private(path, os.O_RDWR | os.O_CREAT))
-        self.db = sqlite3.connect(path, isolation_level=None)
-        try:
-            self._migrate()
-        except sqlite3.DatabaseError as error:
-            self.db.close()
-            raise UnavailableError(
-                f"cannot open {path}: {error}; it was left as it is, so restore it or move it away"
-            ) from None
+        self.db = open_database(path, _rehearse_start)
+        self.transaction = self.db.transaction
 
     def commit(self, records: Iterable[Record], submission: Submission | None, remember: Mapping[str, object]) -> None:
         """All of it reaches the disk, or none does. To remember None is to forget."""
@@ -182,7 +68,7 @@ class Store:
                 if isinstance(record.transition, Submitted):
                     self.db.execute(
                         "INSERT INTO jobs (uid, namespace, name, queue, framework, runtime, job, state, status) "
-                        "VALUES (?, ?, ?, ?, ?, ?, ?, '', '')",
+                        "VALUES (?, ?, ?, ?, ?, ?, ?, 'Queued', '')",
                         (job.uid, job.namespace, job.name, job.queue, job.framework, job.runtime, as_json(job)),
                     )
                     self.db.execute("INSERT INTO submissions VALUES (?, ?)", (job.uid, msgpack.encode(submission)))
@@ -209,7 +95,7 @@ class Store:
         """Those that a trial's collector found. Call it inside a transaction."""
         for job_id, text in self.db.execute("SELECT id, reported FROM jobs WHERE uid = ?", (uid,)).fetchall():
             self._insert_points(job_id, points)
-            reported = _REPORTED.decode(text)
+            reported = self.db.decode(_REPORTED.decode, text, "what a trial reported")
             reported.metrics.update((point.name, point.value) for point in points)
             self.db.execute("UPDATE jobs SET reported = ? WHERE id = ?", (as_json(reported), job_id))
 
@@ -230,10 +116,10 @@ class Store:
         return dict(self.db.execute("SELECT key, value FROM remembered"))
 
     def find(self, namespace: str, name: str) -> StoredJob | None:
-        return next(self._select("WHERE namespace = ? AND name = ?", namespace, name), None)
+        return next(iter(_select(self.db, "WHERE namespace = ? AND name = ?", namespace, name)), None)
 
     def get(self, uid: str) -> StoredJob | None:
-        return next(self._select("WHERE uid = ?", uid), None)
+        return next(iter(_select(self.db, "WHERE uid = ?", uid)), None)
 
     def owner(self, uid: str) -> int | None:
         row = self.db.execute("SELECT json_extract(job, '$.owner') FROM jobs WHERE uid = ?", (uid,)).fetchone()
@@ -250,7 +136,7 @@ class Store:
     def study(self, namespace: str, name: str) -> StudyView | None:
         """As it was last saved, without its trials."""
         rows = self.db.execute("SELECT view FROM studies WHERE namespace = ? AND name = ?", (namespace, name))
-        return next((json.decode(view, type=StudyView) for (view,) in rows.fetchall()), None)
+        return next((self.db.decode(_STUDY.decode, view, f"study {name!r}") for (view,) in rows.fetchall()), None)
 
     def study_name(self, uid: str) -> tuple[str, str] | None:
         return next(iter(self.db.execute("SELECT namespace, name FROM studies WHERE uid = ?", (uid,)).fetchall()), None)
@@ -261,7 +147,8 @@ class Store:
         return self.db.execute(query, (uid,)).fetchone() is not None
 
     def unclosed(self) -> list[StoredJob]:
-        return list(self._select("WHERE NOT closed ORDER BY id"))
+        """Without those that are damaged and hold no room."""
+        return _unclosed(self.db)
 
     def to_collect(self) -> list[str]:
         """The uids of jobs that are running, or have finished and are not yet closed."""
@@ -271,33 +158,53 @@ class Store:
     def is_closed(self, uid: str) -> bool:
         return self.db.execute("SELECT 1 FROM jobs WHERE uid = ? AND NOT closed", (uid,)).fetchone() is None
 
-    def search(
-        self, namespace: str | None, runtime: str | None, states: Sequence[JobState], most_finished: int | None
-    ) -> tuple[list[StoredJob], int]:
-        """Matching jobs, oldest first, and how many older finished ones were left out."""
-        query = (
-            "SELECT id FROM jobs WHERE state = ? AND namespace = ifnull(?, namespace) AND runtime = ifnull(?, runtime)"
+    def search(self, query: ListQuery, most: int | None = None) -> Found:
+        """It costs by what it finds, however long the history. `most` keeps the oldest."""
+        groups = self.db.execute(
+            "SELECT state, namespace, runtime, sum(jobs) FROM job_counts "
+            "WHERE namespace = ifnull(?, namespace) AND runtime = ifnull(?, runtime) GROUP BY 1, 2, 3",
+            (query.namespace, query.runtime),
+        ).fetchall()
+        groups = [group for group in groups if group[0] in (query.states or set(JobState))]
+        limited = {state for state in JobState if state.finished and query.most_finished is not None}
+        cut, whole = (
+            [each for each in groups if each[0] in limited],
+            [each for each in groups if each[0] not in limited],
         )
-        unfinished: list[int] = []
-        finished: list[int] = []
-        for state in set(states or JobState):
-            rows = self.db.execute(query, (str(state), namespace, runtime))
-            (finished if state.finished else unfinished).extend(job_id for (job_id,) in rows)
-        kept = sorted(finished, reverse=True)[:most_finished]
-        found = self._select("WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id", as_json(unfinished + kept))
-        return list(found), len(finished) - len(kept)
+
+        def ids(group: Sequence[object], order: str) -> Iterator[int]:
+            sql = "SELECT id FROM jobs WHERE state = ? AND namespace = ? AND runtime = ? AND id > ? ORDER BY id"
+            return (job_id for (job_id,) in self.db.execute(f"{sql} {order}", (*group[:3], query.after)))
+
+        finished = sum(group[3] for group in cut)
+        newest = heapq.merge(*(ids(group, "DESC") for group in cut), reverse=True)
+        kept = list(islice(newest, min(query.most_finished or 0, finished)))
+        merged = heapq.merge(reversed(kept), *(ids(group, "ASC") for group in whole))
+        return Found(list(islice(merged, most)), finished - len(kept))
+
+    def read(self, ids: Sequence[int]) -> tuple[list[StoredJob], list[DamagedError]]:
+        """Those that are still there, and what keeps any from being read."""
+        try:
+            return _select(self.db, "WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id", as_json(ids)), []
+        except DamagedError as error:
+            if len(ids) == 1:
+                return [], [error]
+        singly = [self.read([job_id]) for job_id in ids]
+        return [each for found, _ in singly for each in found], [each for _, errors in singly for each in errors]
 
     def counts(self) -> JobCounts:
-        rows = self.db.execute("SELECT queue, framework, state, count(*) FROM jobs GROUP BY 1, 2, 3")
+        rows = self.db.execute("SELECT queue, framework, state, sum(jobs) FROM job_counts GROUP BY 1, 2, 3")
         return {(queue, framework, state): count for queue, framework, state, count in rows}
 
     def submission(self, uid: str) -> Submission:
-        (data,) = self.db.execute("SELECT submission FROM submissions WHERE uid = ?", (uid,)).fetchone()
-        return msgpack.decode(data, type=Submission)
+        row = self.db.execute("SELECT submission FROM submissions WHERE uid = ?", (uid,)).fetchone()
+        if row is None:
+            raise DamagedError(f"what the job runs was lost to damage in {self.db.path}; delete it and submit it again")
+        return self.db.decode(_SUBMISSION.decode, row[0], "what the job runs")
 
     def transitions(self, uid: str) -> list[Transition]:
         rows = self.db.execute("SELECT transition FROM transitions WHERE uid = ? ORDER BY version", (uid,))
-        return [_TRANSITION.decode(text) for (text,) in rows]
+        return [self.db.decode(_TRANSITION.decode, text, "the job's history") for (text,) in rows]
 
     def points(self, uid: str) -> list[MetricPoint]:
         rows = self.db.execute(
@@ -313,40 +220,35 @@ class Store:
             [(job_id, p.name, p.value, p.step, p.time, p.attempt, p.rank) for p in points],
         )
 
-    def _select(self, clause: str, *parameters: object) -> Iterator[StoredJob]:
-        rows = self.db.execute(f"{_SELECT} {clause}", parameters).fetchall()
-        for job, status, reported, closed, attempt, offset in rows:
-            decoded = _JOB.decode(job), _STATUS.decode(status), _REPORTED.decode(reported)
-            yield StoredJob(*decoded, bool(closed), (attempt, offset))
 
-    def _migrate(self) -> None:
-        (version,) = self.db.execute("PRAGMA user_version").fetchone()
-        if version > SCHEMA_VERSION:
-            self.db.close()
-            raise UnavailableError(
-                f"{self._path} has schema version {version}, and this Shunter reads up to {SCHEMA_VERSION}; "
-                "upgrade Shunter, or set SHUNTER_HOME to another folder"
-            )
-        # secure_delete: a deleted job's environment must not linger in free pages.
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
-            self.db.execute(f"PRAGMA {pragma}")
-        for reached, script in enumerate(_MIGRATIONS[version:], start=version + 1):
-            self.db.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached}; COMMIT;")
+def _select(db: Database, clause: str, *parameters: object) -> list[StoredJob]:
+    rows = db.execute(f"{_SELECT} {clause}", parameters).fetchall()
+    return [db.decode(_stored, row, f"the record of job {(row[0] or b'').decode(errors='replace')!r}") for row in rows]
 
-    @contextmanager
-    def transaction(self, *, sync: bool = True) -> Iterator[None]:
-        """Without `sync`, a power cut may undo it, but only together with all that came after it."""
-        if sync:
-            self._disk.make_room()
+
+def _stored(row: Sequence[Any]) -> StoredJob:
+    _, job, status, reported, closed, attempt, offset = row
+    decoded = _JOB.decode(job), _STATUS.decode(status), _REPORTED.decode(reported)
+    return StoredJob(*decoded, bool(closed), (attempt, offset))
+
+
+def _unclosed(db: Database) -> list[StoredJob]:
+    found = []
+    for job_id, state in db.execute("SELECT id, state FROM jobs WHERE NOT closed ORDER BY id").fetchall():
         try:
-            self.db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
-            with self.db:
-                self.db.execute("BEGIN IMMEDIATE")
-                yield
-        except sqlite3.Error as error:
-            if sync:
-                self._disk.ran_out()
-            raise UnavailableError(f"cannot write to {self._path}: {error}") from error
+            found += _select(db, "WHERE id = ?", job_id)
+        except DamagedError as error:
+            if state in (JobState.STARTING, JobState.RUNNING):  # Others would be started in its room.
+                raise
+            _log.warning("%s", error)
+    return found
+
+
+def _rehearse_start(db: Database) -> None:
+    for key, text in db.execute("SELECT key, value FROM remembered").fetchall():
+        db.decode(partial(check_remembered, key), text, f"the record of {key!r}")
+    _select(db, "WHERE NOT closed AND +state IN ('Starting', 'Running')")
+    db.execute("SELECT uid FROM studies WHERE NOT settled").fetchall()
 
 
 def as_json(value: object) -> str:

@@ -86,6 +86,9 @@ class JobView(Struct, frozen=True, kw_only=True):
 class JobList(Struct, frozen=True):
     jobs: list[JobView]
     left_out: int
+    next: int | None = None
+    """Where the next page begins, if there is one."""
+    notes: tuple[str, ...] = ()
 
 
 class Receipt(Struct, frozen=True):

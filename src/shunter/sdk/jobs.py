@@ -132,6 +132,12 @@ class Jobs(ABC):
     def studies(self) -> "Studies":
         raise self._only_on(LOCAL)
 
+    def log_end(
+        self, name: str, step: str, lines: int, most_bytes: int, attempt: int | None = None
+    ) -> Iterator[views.LogPage]:
+        """The last lines, which may be of any length. A backend that can go back no further than `most_bytes` does."""
+        return self.logs(name, step, follow=False, attempt=attempt, tail=lines)
+
     def name_of(self, job: views.JobView) -> str:
         """The name by which to ask for this very job again."""
         return job.name

@@ -1,10 +1,14 @@
 """Turns log chunks into lines."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shunter.model.views import LogChunk, LogPage
+
+if TYPE_CHECKING:
+    from shunter.sdk.jobs import Jobs
 
 _LONGEST_LINE = 2**20
 _LINE = re.compile(rb"([^\r\n]*)(\r*\n|\r+)")
@@ -33,6 +37,9 @@ class LineSplitter:
         step = chunk.step
         data = self._unfinished.pop(step, b"") + chunk.data
         whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if whole and b"\r" not in data and step not in self._after_return:  # As most are, and far quicker.
+            yield from [Line(step, text) for text in data[: whole - 1].split(b"\n")]
+            data, whole = data[whole:], 0
         for text, ending in _LINE.findall(data, 0, whole):
             redrawn = not ending.endswith(b"\n")
             if redrawn and not text:
@@ -57,9 +64,18 @@ class LineSplitter:
         return lines
 
 
+def last_lines(jobs: "Jobs", name: str, step: str, count: int) -> list[Line]:
+    """To show beside a failure."""
+    return list(deque(lines_of(jobs.log_end(name, step, count, _LONGEST_LINE)), count))
+
+
 def lines_of(pages: Iterable[LogPage]) -> Iterator[Line]:
+    for lines in lines_by_page(pages):
+        yield from lines
+
+
+def lines_by_page(pages: Iterable[LogPage]) -> Iterator[list[Line]]:
     splitter = LineSplitter()
     for page in pages:
-        for chunk in page.chunks:
-            yield from splitter.feed(chunk)
-    yield from splitter.finish()
+        yield [line for chunk in page.chunks for line in splitter.feed(chunk)]
+    yield splitter.finish()

@@ -90,7 +90,15 @@ class LocalJobs(Jobs):
             self.runtime(runtime)
         namespace = None if everywhere else self.namespace
         query = {"namespace": namespace, "runtime": runtime, "states": states, "most_finished": most_finished}
-        return msgspec.json.decode(self.connection.request("GET", "/v1/jobs", query), type=views.JobList)
+        pages: list[views.JobList] = []
+        after: int | None = 0
+        while after is not None:
+            answer = self.connection.request("GET", "/v1/jobs", query | {"after": after})
+            pages.append(msgspec.json.decode(answer, type=views.JobList))
+            after = pages[-1].next
+        for note in [note for page in pages for note in page.notes][:1]:
+            self.connection.notify(note)
+        return views.JobList([job for page in pages for job in page.jobs], pages[0].left_out)
 
     def get(self, name: str) -> views.JobView:
         return self._ask("GET", name, "", views.JobView)
@@ -163,13 +171,12 @@ class LocalJobs(Jobs):
     def logs(
         self, name: str, step: str | None, *, follow: bool, attempt: int | None = None, tail: int | None = None
     ) -> Iterator[views.LogPage]:
-        query: dict[str, object] = {"step": step, "attempt": attempt, "tail": tail}
-        while True:
-            page = self._ask("GET", name, "/logs", views.LogPage, **query)
-            yield page
-            if page.done or (page.caught_up and not follow):
-                return
-            query.update(cursor=page.cursor, version=page.version, wait=_LONG_POLL_SECONDS if follow else 0)
+        return self._pages(name, follow, step=step, attempt=attempt, tail=tail)
+
+    def log_end(
+        self, name: str, step: str, lines: int, most_bytes: int, attempt: int | None = None
+    ) -> Iterator[views.LogPage]:
+        return self._pages(name, False, step=step, attempt=attempt, tail=lines, tail_bytes=most_bytes)
 
     def queues(self) -> list[views.QueueView]:
         return self.administration.queues()
@@ -179,6 +186,14 @@ class LocalJobs(Jobs):
 
     def applied(self) -> list[views.AppliedView]:
         return self.administration.applied()
+
+    def _pages(self, name: str, follow: bool, **query: object) -> Iterator[views.LogPage]:
+        while True:
+            page = self._ask("GET", name, "/logs", views.LogPage, **query)
+            yield page
+            if page.done or (page.caught_up and not follow):
+                return
+            query.update(cursor=page.cursor, version=page.version, wait=_LONG_POLL_SECONDS if follow else 0)
 
     def _ask(self, method: str, name: str, part: str, kind: type[_View], **query: object) -> _View:
         return msgspec.json.decode(self.connection.request(method, self._path(name) + part, query), type=kind)

@@ -43,6 +43,8 @@ class ListQuery(Struct, frozen=True):
     runtime: str | None = None
     states: tuple[JobState, ...] = ()
     most_finished: Count | None = None
+    after: Annotated[int, Meta(ge=0, le=2**62)] = 0
+    """The last page's `next`. Only a listing without `most_finished` comes in pages."""
 
 
 class WatchQuery(Struct, frozen=True):
@@ -58,6 +60,8 @@ class LogQuery(Struct, frozen=True):
     step: str | None = None
     attempt: int | None = None
     tail: Count | None = None
+    tail_bytes: Count | None = None
+    """The most that `tail` goes back."""
     cursor: str = ""
     version: int | None = None
     wait: WaitSeconds = 0

@@ -1,13 +1,12 @@
 """The rules of `wait_for_job_status`."""
 
-from collections import deque
 from collections.abc import Collection
 
 from shunter.model.errors import InvalidInputError, ShunterError, did_you_mean
 from shunter.model.state import JobState, StepState
 from shunter.model.views import JobView
 from shunter.sdk.jobs import Jobs
-from shunter.sdk.lines import lines_of
+from shunter.sdk.lines import last_lines
 from shunter.trainer._results import STATUS_OF_STATE
 
 _TAIL_LINES = 25
@@ -56,7 +55,7 @@ def failure_of(jobs: Jobs, job: JobView, awaited: set[str]) -> JobFailedError:
     if step is None:
         return JobFailedError(summary)
     try:
-        tail = deque(lines_of(jobs.logs(jobs.name_of(job), step, follow=False, tail=_TAIL_LINES)), _TAIL_LINES)
+        tail = last_lines(jobs, jobs.name_of(job), step, _TAIL_LINES)
     except ShunterError:  # The failure matters more than a log that may not be read.
         return JobFailedError(summary)
     text = "\n".join(f"  {str(line)[:_LONGEST_TAIL_LINE]}" for line in tail)

@@ -12,6 +12,8 @@ from shunter.model.views import JobList, JobView
 
 _LATEST = 200
 _WHOLE_EVERY_SECONDS = 120
+_REST = 100
+"""Listing them all again takes at most this part of the time."""
 
 
 class JobSearch(Struct, frozen=True):
@@ -43,8 +45,8 @@ class JobIndex:
         """Each job, with the text that is searched."""
         jobs = self._latest_and_known() if time.monotonic() < self._whole_until else None
         if jobs is None:
-            jobs, self._texts = self._search(None).jobs, {}
-            self._whole_until = time.monotonic() + _WHOLE_EVERY_SECONDS
+            started, jobs, self._texts = time.monotonic(), self._search(None).jobs, {}
+            self._whole_until = started + max(_WHOLE_EVERY_SECONDS, _REST * (time.monotonic() - started))
         listed = [(self._texts.get(job.uid) or _text_of(job), job) for job in sorted(jobs, key=_order)]
         self._finished = {job.uid: job for job in jobs if job.state.finished}
         self._texts = {job.uid: text for text, job in listed if job.state.finished}

@@ -34,7 +34,7 @@ def read_tail(jobs: Jobs, name: str, step: str, search: LogSearch) -> LogTail:
     lines = search.lines
     while True:
         data, overflowed = bytearray(), False
-        for page in jobs.logs(name, step, follow=False, attempt=search.attempt, tail=lines):
+        for page in jobs.log_end(name, step, lines, MOST_BYTES + 1, search.attempt):
             data += b"".join(chunk.data for chunk in page.chunks)
             if len(data) > MOST_BYTES:
                 del data[:-MOST_BYTES]

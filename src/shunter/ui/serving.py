@@ -1,6 +1,7 @@
 """Serves the page's files and the API."""
 
 import asyncio
+import contextlib
 import errno
 import hashlib
 import logging
@@ -13,6 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from shunter.model.errors import InvalidInputError, ShunterError, UnavailableError
+from shunter.sdk.jobs import KUBERNETES
 from shunter.server.wire import ERROR_OF_STATUS, Problem
 from shunter.ui import guard
 from shunter.ui.api import PREFIX, ROUTES, Api, Nothing, Route
@@ -23,6 +25,7 @@ _log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 USUAL_PORT = 7486
+_LINK_SECONDS = 2
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _NO_TOKEN = "the token is missing or wrong; open the link that `shunter ui` printed"
 
@@ -42,8 +45,14 @@ def listen(port: int | None) -> socket.socket:
 
 
 async def serve(api: Api, listener: socket.socket, token: str, announce: Callable[[], None]) -> None:
-    """The list of jobs is loaded first, so that the link opens at once, or the backend's fault is raised."""
-    await api.jobs(JobSearch((await api.about(Nothing())).namespace))
+    """The list of jobs is loaded first, so that the link opens at once, or the backend's fault is raised.
+
+    A long history goes on loading while the user opens the link.
+    """
+    about = await api.about(Nothing())
+    with contextlib.suppress(TimeoutError):
+        patience = None if about.backend == KUBERNETES else _LINK_SECONDS  # A cluster's faults may be slow to come.
+        await asyncio.wait_for(api.jobs(JobSearch(about.namespace)), patience)
     runner = web.AppRunner(make_app(api, token), access_log=None)
     await runner.setup()
     await web.SockSite(runner, listener).start()

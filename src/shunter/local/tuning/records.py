@@ -1,9 +1,11 @@
 """The store's tables of studies and trials."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import json, msgpack
 
+from shunter.local.database import DamagedError
 from shunter.local.store import Store, as_json
 from shunter.model.study import Study
 from shunter.model.study_views import StudyView
@@ -12,7 +14,10 @@ from shunter.model.trials import StudyStatus, Trial
 from shunter.model.views import MetricPoint
 from shunter.tuning.progress import Progress
 
+_log = logging.getLogger(__name__)
+
 _TRIAL, _VIEW = json.Decoder(Trial), json.Decoder(StudyView)
+_STUDY, _STATUS, _SUBMISSION = json.Decoder(Study), json.Decoder(StudyStatus), msgpack.Decoder(StudySubmission)
 
 
 class Records:
@@ -62,18 +67,26 @@ class Records:
         return [uid for (uid,) in self._db.execute("SELECT uid FROM studies WHERE NOT settled ORDER BY id")]
 
     def views(self, namespace: str | None) -> list[StudyView]:
-        query = "SELECT view FROM studies WHERE namespace = ifnull(?, namespace) ORDER BY id"
-        return [_VIEW.decode(view) for (view,) in self._db.execute(query, (namespace,))]
+        """One that is damaged must not hide the others."""
+        query = "SELECT name, CAST(view AS BLOB) FROM studies WHERE namespace = ifnull(?, namespace) ORDER BY id"
+        found = []
+        for name, view in self._db.execute(query, (namespace,)).fetchall():
+            try:
+                found.append(self._db.decode(_VIEW.decode, view, f"study {name!r}"))
+            except DamagedError as error:
+                _log.warning("%s", error)
+        return found
 
     def submission(self, uid: str) -> StudySubmission:
-        (data,) = self._db.execute("SELECT submission FROM study_submissions WHERE uid = ?", (uid,)).fetchone()
-        return msgpack.decode(data, type=StudySubmission)
+        row = self._db.execute("SELECT submission FROM study_submissions WHERE uid = ?", (uid,)).fetchone()
+        return self._db.decode(_SUBMISSION.decode, row and row[0], "what the study runs")
 
     def progress(self, uid: str) -> Progress:
         study, status = self._db.execute("SELECT study, status FROM studies WHERE uid = ?", (uid,)).fetchone()
         rows = self._db.execute("SELECT trial FROM trials WHERE study = ? ORDER BY number", (uid,))
-        trials = [_TRIAL.decode(trial) for (trial,) in rows]
-        return Progress(json.decode(study, type=Study), json.decode(status, type=StudyStatus), trials)
+        trials = [self._db.decode(_TRIAL.decode, trial, "a trial of the study") for (trial,) in rows]
+        decode = self._db.decode
+        return Progress(decode(_STUDY.decode, study, "the study"), decode(_STATUS.decode, status, "the study"), trials)
 
 
 def _standing(progress: Progress) -> tuple[str, str, str, bool]:

@@ -13,6 +13,7 @@ from shunter.control import events
 from shunter.local import clock
 from shunter.local.administration import Administration
 from shunter.local.collector import Collector
+from shunter.local.database import DamagedError
 from shunter.local.home import Home, remove_folder
 from shunter.local.intake import Intake
 from shunter.local.store import Store, StoredJob
@@ -231,7 +232,11 @@ class LocalStudies:
 
     def _unsettled(self) -> Iterator[Conductor]:
         loaded = {each.progress.study.uid: each for each in self._open.values() if not each.is_idle}
-        return (loaded.get(uid) or self._load(uid) for uid in self._records.unsettled())
+        for uid in self._records.unsettled():
+            try:
+                yield loaded.get(uid) or self._load(uid)
+            except DamagedError as error:
+                _log.error("%s", error)
 
     def _redate(self, seconds: float) -> None:
         for conductor in self._unsettled():
