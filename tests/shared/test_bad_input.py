@@ -38,14 +38,28 @@ def test_fields_that_would_pass_by_the_queues_rules_are_refused(machine, request
     assert named in answer["error"]
 
 
-def test_variables_that_double_each_other_fail_their_job(machine):
-    env = [{"name": "V0", "value": "x"}, *({"name": f"V{n + 1}", "value": f"$(V{n})$(V{n})"} for n in range(22))]
+def with_variables(name, env, replicas=1):
     pod = {"restartPolicy": "Never", "containers": [{"name": "main", "image": "x", "command": ["true"], "env": env}]}
     body = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "x"}, "spec": {"template": {"spec": pod}}}
+    body["spec"]["parallelism"] = replicas
     job = {"roles": workload_of(JobManifest(body), "default").job.roles}
-    asked = submission("doubled", job=msgspec.to_builtins(job), manifest={"body": body})
-    machine.alice.ask("POST", "/v1/jobs", asked)
-    assert "$(NAME)" in machine.alice.reach("doubled", "Failed")["message"]
+    return submission(name, job=msgspec.to_builtins(job), manifest={"body": body}, suspended=True)
+
+
+def test_variables_that_double_each_other_are_refused(machine):
+    env = [{"name": "V0", "value": "x"}, *({"name": f"V{n + 1}", "value": f"$(V{n})$(V{n})"} for n in range(22))]
+    status, answer = machine.alice.ask("POST", "/v1/jobs", with_variables("doubled", env))
+    assert status == 400
+    assert "$(NAME)" in answer["error"]
+
+
+def test_a_manifest_that_is_slow_to_read_is_refused_before_it_is_kept(machine):
+    env = [{"name": "A", "value": ""}, {"name": "B", "value": "$(A)" * 60_000}]
+    status, answer = machine.alice.ask("POST", "/v1/jobs", with_variables("slow", env, replicas=1000))
+    assert status == 400
+    assert "take more than 2s to read" in answer["error"]
+    assert machine.bob.ask("GET", f"{JOBS}/slow")[0] == 404
+    assert machine.alice.ask("POST", "/v1/jobs", with_variables("slow", env))[0] == 200
 
 
 def test_of_what_a_profiler_prints_only_the_start_is_kept():

@@ -147,5 +147,5 @@ def test_settings_are_typed_and_have_defaults():
 def test_a_missing_package_is_named_only_when_it_is_needed(monkeypatch):
     assert missing_packages(study("tpe")) == ""
     monkeypatch.setitem(sys.modules, "optuna", None)
-    assert missing_packages(study("tpe")) == "tpe needs the package optuna; install Shunter with its extra `tune`"
+    assert missing_packages(study("tpe")).startswith("tpe needs Shunter's extra `tune`; run `")
     assert missing_packages(study("random")) == ""

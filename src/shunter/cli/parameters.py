@@ -16,7 +16,7 @@ _RANGES: dict[str, tuple[bool, Distribution]] = {
     "logint": (True, "logUniform"),
 }
 _KINDS = (*_RANGES, "choice")
-_ARGUMENT = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|((?:[^,()\[\]]|\([^()]*\)|\[[^\[\]]*\])*?))\s*(,|\Z)""")
+_ARGUMENT = re.compile(r"""\s*+(?:"([^"]*)"|'([^']*)'|((?:[^,()\[\]]|\([^()]*\)|\[[^\[\]]*\])*+))\s*(,|\Z)""")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*|(?=\.[0-9]))(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _LONGEST = 100_000
 
@@ -25,7 +25,9 @@ def parse_parameter(text: str) -> Parameter:
     def refuse(why: str) -> InvalidInputError:
         return InvalidInputError(f"--param {text[:200]!r}: {why}")
 
-    match = re.fullmatch(r"([^=]*)=\s*(\w*)\s*\((.*)\)\s*", text[:_LONGEST], re.DOTALL)
+    if len(text) > _LONGEST:
+        raise refuse(f"it has more than {_LONGEST:,} characters; use a range, or pass the name of a file")
+    match = re.fullmatch(r"([^=]*)=\s*+(\w*)\s*\((.*)\)\s*", text, re.DOTALL)
     if match is None:
         raise refuse("write NAME=KIND(...), such as 'lr=loguniform(1e-5,1e-1)', 'depth=int(2,8)' or 'opt=choice(a,b)'")
     name, kind = match[1].strip(), match[2].lower()
@@ -56,7 +58,7 @@ def _arguments(text: str) -> list[tuple[str, bool]] | None:
     while position < len(text):
         if (match := _ARGUMENT.match(text, position)) is None:
             return None
-        found.append((match[3] or match[1] or match[2] or "", match[3] is None))
+        found.append(((match[3] or "").strip() or match[1] or match[2] or "", match[3] is None))
         position = match.end()
     return found
 

@@ -5,7 +5,10 @@ from itertools import islice
 from typing import Any
 
 from shunter.model.errors import InvalidInputError
+from shunter.model.optional import needs_extra
 
+LONGEST_FILTER = 1000
+_LARGEST_PROGRAM = 2 * 2**20
 _LONGEST_PIECE = 2**14
 _MOST_WORK = 2**24
 """Each match may scan the rest of its line. This bounds matches times bytes, and is never reached under 4 KiB."""
@@ -35,12 +38,14 @@ def check_filter(pattern: str) -> None:
 
 
 def _compiled(pattern: str) -> Any:
+    if len(pattern) > LONGEST_FILTER:
+        raise InvalidInputError(f"a filter may have {LONGEST_FILTER} characters, and this has {len(pattern)}")
     try:
         import re2  # type: ignore[import-untyped]
     except ImportError:
-        raise InvalidInputError("a filter needs the package google-re2; install Shunter's extra `tune`") from None
+        raise InvalidInputError(needs_extra("a filter for metrics", "tune")) from None
     options = re2.Options()
-    options.log_errors = False
+    options.log_errors, options.max_mem = False, _LARGEST_PROGRAM
     try:
         compiled = re2.compile(pattern.encode(errors="replace"), options)
     except re2.error as error:

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import os
 
+LONGEST_LINE = 2**20
+LARGEST_FILE = 2**30
+_told: set[str] = set()
+
 
 def append(variable: str, record: dict[str, object]) -> bool:
     """Add a line to the file that the variable names. False outside a job, or if it cannot be written."""
@@ -15,15 +19,30 @@ def append(variable: str, record: dict[str, object]) -> bool:
     text = json.dumps(record, separators=(",", ":"), ensure_ascii=False, default=str)
     # The leading newline ends any line that a full disk or a kill cut short.
     line = f"\n{text}\n".encode(errors="replace")
+    if len(line) > LONGEST_LINE:
+        return _left_out(f"a report or span of over {LONGEST_LINE >> 20} MiB is left out; send it in parts")
     try:
         # One write in append mode, so that the lines of several processes never mix.
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
+            if os.fstat(descriptor).st_size >= LARGEST_FILE:
+                return _left_out(f"{path} has reached {LARGEST_FILE >> 30} GiB and takes no more; report less often")
             return os.write(descriptor, line) == len(line)
         finally:
             os.close(descriptor)
     except OSError:
         return False
+
+
+def _left_out(why: str) -> bool:
+    """Said once, and never raised: the training is worth more than its metrics."""
+    if why not in _told:
+        _told.add(why)
+        try:  # noqa: SIM105 (contextlib is slow to import)
+            os.write(2, f"shunter: {why}\n".encode(errors="replace"))
+        except OSError:
+            pass
+    return False
 
 
 def json_number(number: float) -> float | str:

@@ -32,7 +32,7 @@ class Marker:
         self._held: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._open_spans: set[str] = set()
         self._latest: dict[str, Any] = {}
-        self._warned = False
+        self._warned = self._told_of_length = False
 
     @property
     def holding(self) -> bool:
@@ -84,6 +84,9 @@ class Marker:
         data = json.dumps(record, separators=(",", ":"), default=str).encode()
         if len(data) <= _LONGEST_RECORD_BYTES:
             self._write(MARK + data + b"\n")
+        elif not self._told_of_length:
+            self._told_of_length = True
+            self._write(f"shunter: a report or span of over {_LONGEST_RECORD_BYTES >> 10} KiB is left out\n".encode())
 
     def _warn(self) -> None:
         if not self._warned:

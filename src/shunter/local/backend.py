@@ -44,12 +44,14 @@ from shunter.server.backend import (
     ListQuery,
     LogQuery,
     ObjectChanges,
+    PointsQuery,
     PriorityQuery,
     ProfileQuery,
     Rerun,
     SampleQuery,
     WatchQuery,
 )
+from shunter.server.wire import POINTS_IN_A_PAGE
 from shunter.telemetry.gauges import Snapshot
 from shunter.telemetry.metrics import Metrics
 from shunter.telemetry.profiling.profile import Profile
@@ -239,9 +241,9 @@ class LocalBackend:
         spans, _ = await self._collector.trace(stored)
         return views.JobTrace(view, spans)
 
-    async def points(self, ref: JobRef) -> list[views.MetricPoint]:
+    async def points(self, ref: JobRef, query: PointsQuery) -> list[views.MetricPoint]:
         stored = await self._collector.with_reports(self._find(ref))
-        return self._store.points(stored.job.uid)
+        return self._store.points(stored.job.uid, query.skip, POINTS_IN_A_PAGE)
 
     async def profile(self, query: ProfileQuery) -> Profile:
         self._administration.reload_settings()

@@ -1,8 +1,10 @@
 """Reads the files into which jobs write their reports and spans."""
 
+import io
 import os
 from pathlib import Path
 
+from shunter.injob.journal import LONGEST_LINE
 from shunter.local.home import Home, JobFolder
 from shunter.local.store import Store, StoredJob
 from shunter.local.users import at_most, open_plain, unreadable
@@ -52,7 +54,8 @@ def whole_lines(path: Path, offset: int) -> list[bytes]:
     try:
         with open(path, "rb", opener=open_plain) as file:
             file.seek(offset)
-            lines = at_most(2 * _BATCH_BYTES, file).readlines(_BATCH_BYTES)
+            lines = io.BytesIO(file.read(_BATCH_BYTES) + file.readline(LONGEST_LINE)).readlines()
     except unreadable():
         return []
-    return lines if not lines or lines[-1].endswith(b"\n") else lines[:-1]
+    # A line that is too long goes by in pieces, none of which is a report.
+    return lines if not lines or lines[-1].endswith(b"\n") or len(lines[-1]) >= LONGEST_LINE else lines[:-1]

@@ -78,6 +78,8 @@ def read_settings(path: Path) -> Settings:
         ) from None
     except InvalidInputError as error:
         raise InvalidInputError(f"{path}: {error}") from None
+    except (RecursionError, ValueError):  # Python's own limits, which tomllib passes on.
+        raise InvalidInputError(f"{path} has a value that is nested too deeply, or a number that is too long") from None
 
 
 def _settings(document: dict[str, Any]) -> Settings:

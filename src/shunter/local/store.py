@@ -206,11 +206,11 @@ class Store:
         rows = self.db.execute("SELECT transition FROM transitions WHERE uid = ? ORDER BY version", (uid,))
         return [self.db.decode(_TRANSITION.decode, text, "the job's history") for (text,) in rows]
 
-    def points(self, uid: str) -> list[MetricPoint]:
+    def points(self, uid: str, skip: int = 0, most: int = -1) -> list[MetricPoint]:
         rows = self.db.execute(
             "SELECT name, value, step, time, attempt, rank FROM points "
-            "WHERE job = (SELECT id FROM jobs WHERE uid = ?) ORDER BY rowid",
-            (uid,),
+            "WHERE job = (SELECT id FROM jobs WHERE uid = ?) ORDER BY rowid LIMIT ? OFFSET ?",
+            (uid, most, skip),
         )
         return [MetricPoint(*row) for row in rows]
 

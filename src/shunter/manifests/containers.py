@@ -87,6 +87,7 @@ def check_container(container: Field, seen: set[str]) -> str:
         elif key in ("envFrom", "volumeMounts"):
             for entry in container[key].items():
                 entry.names()
+                entry.peek("name").text()
         elif key == "env":
             check_env(container[key])
         elif key == "resources":

@@ -9,9 +9,10 @@ from msgspec import Struct
 from shunter.manifests.problems import Report, clip
 from shunter.manifests.scalars import Scalar, resolve
 from shunter.manifests.syntax import TEMPLATE_HINT, Events, UnreadableError, events
+from shunter.model.sizes import DEEPEST
 
-DEEPEST = 100
 MOST_VALUES = 1_000_000
+_TOO_MANY_IN_ALL = f"these files have more than {MOST_VALUES:,} values in all; apply them in parts"
 _LETTERS_PER_VALUE = 64
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _TEXT_TAGS = ("!", f"{_TAG_PREFIX}str")
@@ -31,9 +32,11 @@ class Node(Struct, frozen=True):
     """Its quotes, its `|` or its tag make it text, whatever it spells."""
 
 
-def read_documents(text: str, source: str, report: Report, inside: Node | None = None) -> Iterator[Node]:
+def read_documents(
+    text: str, source: str, report: Report, inside: Node | None = None, most: int = MOST_VALUES
+) -> Iterator[Node]:
     """The documents that are not empty, up to the first fault of syntax. `inside` is the scalar that held the text."""
-    builder = _Builder(events(text), source, report, inside)
+    builder = _Builder(events(text), source, report, inside, most)
     try:
         yield from (document for document in builder.documents() if document.value is not None)
     except UnreadableError as error:
@@ -41,10 +44,10 @@ def read_documents(text: str, source: str, report: Report, inside: Node | None =
 
 
 class _Builder:
-    def __init__(self, stream: Events, source: str, report: Report, inside: Node | None) -> None:
+    def __init__(self, stream: Events, source: str, report: Report, inside: Node | None, most: int) -> None:
         self._stream, self._source, self._report, self._inside = stream, source, report, inside
         self._anchors: dict[str, tuple[Node, int]] = {}
-        self._values = 0
+        self._values, self._most = 0, most
 
     def in_file(self, line: int) -> int:
         if self._inside is None:
@@ -84,10 +87,14 @@ class _Builder:
 
     def _count(self, line: int, size: int, depth: int) -> None:
         self._values += size
+        self._report.values += size
         if depth > DEEPEST:
             raise UnreadableError(line, f"nested more than {DEEPEST} levels deep")
-        if self._values > MOST_VALUES:
-            raise UnreadableError(line, f"more than {MOST_VALUES:,} values, counting what each alias stands for")
+        if self._values > self._most:
+            raise UnreadableError(line, f"more than {self._most:,} values, counting what each alias stands for")
+        if self._report.values > MOST_VALUES:
+            self._report.error(self._source, self.in_file(line), _TOO_MANY_IN_ALL)
+            self._report.raise_problems()
 
     def _until_end(self) -> Events:
         for line, event in self._stream:

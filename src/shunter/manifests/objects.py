@@ -1,14 +1,17 @@
 """Objects that come as JSON from an API server, read by the same code as those from files."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from shunter.manifests.documents import Node
 from shunter.manifests.fields import Field, Origin
 from shunter.manifests.problems import Report, clip
+from shunter.model.sizes import excess, size_of
 from shunter.model.workloads import Object
 
 _Read = TypeVar("_Read")
+_MOST_UNHEARD = 200
 
 
 def read_object(manifest: Object, read: Callable[[Field], _Read]) -> tuple[_Read, tuple[str, ...]]:
@@ -17,19 +20,32 @@ def read_object(manifest: Object, read: Callable[[Field], _Read]) -> tuple[_Read
     name = (metadata.get("name") or metadata.get("generateName")) if isinstance(metadata, dict) else None
     subject = clip(" ".join(str(part) for part in (manifest.get("kind"), name) if part))
     version = str(manifest.get("apiVersion", "")).rpartition("/")[2]
-    result = read(Field(Origin(report, "", subject, version), node_of(manifest), 0))
+    origin = Origin(report, "", subject, version)
+    if fault := excess(size_of(manifest)):
+        Field(origin, None, 0).error(fault)
+        report.raise_problems()
+    result = read(Field(origin, node_of(manifest), 0))
     report.raise_problems()
     return result, report.warnings
 
 
 def read_leniently(manifest: Object, read: Callable[[Field], _Read]) -> _Read:
-    """For showing what is stored, right or wrong: a bad field gives its default."""
-    return read(Field(Origin(_Unheard(), ""), node_of(manifest), 0))
+    """For showing what is stored, right or wrong: a bad field gives its default, as do all of a hopeless object's."""
+    if not excess(size_of(manifest)):
+        with suppress(_HopelessError):
+            return read(Field(Origin(_Unheard(), ""), node_of(manifest), 0))
+    return read(Field(Origin(_Unheard(), ""), node_of({}), 0))
+
+
+class _HopelessError(Exception):
+    """Each problem costs a search for its hint."""
 
 
 class _Unheard(Report):
     def error(self, source: str, line: int, message: str) -> None:
         self.errors += 1
+        if self.errors > _MOST_UNHEARD:
+            raise _HopelessError
 
 
 def node_of(value: Any) -> Node:

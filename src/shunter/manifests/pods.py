@@ -4,6 +4,8 @@ Keys that no pod has are named by `Field.finish`. A reader of objects that an AP
 and so lets pass the fields that Kubernetes gains later.
 """
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from shunter.manifests import hami, names
@@ -24,9 +26,11 @@ from shunter.model.errors import InvalidInputError
 from shunter.model.job import Role
 from shunter.model.queues import CPU, GPU, MEMORY
 from shunter.model.resources import Resources
+from shunter.model.sizes import size_of
 from shunter.model.workloads import Object, PodSet
 
 DEFAULT_GRACE_SECONDS = 30
+MOST_VALUES_OF_PODS = 5_000_000
 _METADATA_KEYS = frozenset({"name", "namespace", "labels", "annotations", *SERVER_METADATA})
 _SPEC_KEYS = frozenset(
     """activeDeadlineSeconds affinity automountServiceAccountToken containers dnsConfig dnsPolicy enableServiceLinks
@@ -75,6 +79,13 @@ def read_pod_set(template: Field, role: str, replicas: int, container: str = "")
     )
 
 
+def check_size_of_pods(spec: Field, roles: Sequence[Role], pod_sets: dict[str, PodSet]) -> None:
+    """For the kinds whose pods Shunter makes, each as a copy of its template."""
+    values = sum(role.replicas * size_of(pod_sets[role.name].template).values for role in roles)
+    if values > MOST_VALUES_OF_PODS:
+        spec.error(f"its pods have {values:,} values in all, and the most is {MOST_VALUES_OF_PODS:,}")
+
+
 def pod_use(spec: Object) -> Resources:
     """What a bound pod holds. It never raises."""
     return _resources(pod_requests(spec))
@@ -96,6 +107,7 @@ def _check_spec(spec: Field) -> None:
         if key in ("volumes", "schedulingGates", "imagePullSecrets", "topologySpreadConstraints"):
             for entry in spec[key].items():
                 entry.names()
+                entry.peek("name").text()
         elif key in ("nodeName", "schedulerName", "priorityClassName", "runtimeClassName", "serviceAccountName"):
             spec[key].text()
         elif key == "terminationGracePeriodSeconds":

@@ -33,6 +33,8 @@ class Report:
         self._warnings: set[tuple[int, int, str]] = set()
         self.errors = 0
         """How many have been reported, so that a reader can tell whether a part was sound."""
+        self.values = 0
+        """How many have been read, in all the sources and in the YAML that their ConfigMaps hold."""
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from shunter.manifests.tuning.names import CONFIG_MAP, EXPERIMENT
 from shunter.manifests.tuning.trial_template import config_map_of
 from shunter.manifests.workloads import read_workload
 from shunter.model.queues import QueueObject
+from shunter.model.sizes import excess, size_of
 from shunter.model.submission import JobManifest
 from shunter.model.workloads import Object, Workload
 
@@ -125,7 +126,10 @@ class _Reader:
 
     def read(self, found: Found) -> None:
         root, body, errors = found.root, _body(found), self.report.errors
-        if found.kind in KINDS:
+        if fault := excess(size_of(body)):
+            root.error(fault)
+            self._unreadable.add(found.key)
+        elif found.kind in KINDS:
             read_metadata(root, KINDS[found.kind].annotations)
             read = KINDS[found.kind].read(root, found.name, found.namespace)
             root.finish()

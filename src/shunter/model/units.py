@@ -51,7 +51,7 @@ def parse_count(value: object, what: str, *, least: int = 0) -> int:
 
 def parse_duration(value: object, what: str, *, allow_zero: bool = False) -> float:
     """Seconds, from a number of seconds or from text such as `90s` and `1h30m`."""
-    text = str(value).strip().replace(" ", "")
+    text = re.sub(r"(?<=[a-z]) | (?=[a-z])", "", " ".join(str(value).split()))  # Not between digits.
     part = rf"({_NUMBER})(ms|s|m|h|d)"
     if re.fullmatch(_NUMBER, text):
         seconds = float(text)

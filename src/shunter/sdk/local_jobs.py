@@ -14,6 +14,7 @@ from shunter.model.submission import Submission
 from shunter.sdk.administration import Administration
 from shunter.sdk.connection import Connection
 from shunter.sdk.jobs import LOCAL, Jobs, LastLook, RuntimeView
+from shunter.server.wire import POINTS_IN_A_PAGE
 
 if TYPE_CHECKING:
     from shunter.sdk.asking import Priority
@@ -159,7 +160,11 @@ class LocalJobs(Jobs):
         return self._ask("GET", name, "/trace", views.JobTrace)
 
     def points(self, name: str) -> list[views.MetricPoint]:
-        return self._ask("GET", name, "/points", list[views.MetricPoint])
+        points: list[views.MetricPoint] = []
+        while True:
+            points += (page := self._ask("GET", name, "/points", list[views.MetricPoint], skip=len(points)))
+            if len(page) < POINTS_IN_A_PAGE:
+                return points
 
     def profile(self, name: str, seconds: float, step: str | None, idle: bool) -> "Profile":
         from shunter.telemetry.profiling.profile import Profile

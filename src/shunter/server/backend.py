@@ -67,6 +67,12 @@ class LogQuery(Struct, frozen=True):
     wait: WaitSeconds = 0
 
 
+class PointsQuery(Struct, frozen=True):
+    """A page that is full may have another after it."""
+
+    skip: Annotated[int, Meta(ge=0, le=2**62)] = 0
+
+
 class CancelQuery(Struct, frozen=True):
     force: bool = False
 
@@ -204,7 +210,7 @@ class Backend(Protocol):
 
     async def trace(self, ref: JobRef) -> JobTrace: ...
 
-    async def points(self, ref: JobRef) -> list[MetricPoint]: ...
+    async def points(self, ref: JobRef, query: PointsQuery) -> list[MetricPoint]: ...
 
     async def profile(self, query: ProfileQuery) -> Profile: ...
 

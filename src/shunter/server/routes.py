@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from shunter import __version__
 from shunter.model.errors import InvalidInputError, ShunterError
-from shunter.model.submission import MAX_FUNCTION_BYTES, StudySubmission, Submission
+from shunter.model.submission import StudySubmission, Submission
 from shunter.server.backend import (
     Backend,
     CancelQuery,
@@ -21,6 +21,7 @@ from shunter.server.backend import (
     ListQuery,
     LogQuery,
     ObjectChanges,
+    PointsQuery,
     PriorityQuery,
     ProfileQuery,
     Rerun,
@@ -28,13 +29,13 @@ from shunter.server.backend import (
     StudiesQuery,
     WatchQuery,
 )
+from shunter.server.bodies import LARGEST_BODY, decode_body
 from shunter.server.wire import DAEMON_ROUTE, ERROR_OF_STATUS, VERSION_HEADER, Problem
 
 _log = logging.getLogger(__name__)
 
 JOB = "/v1/namespaces/{namespace}/jobs/{name}"
 STUDY = "/v1/namespaces/{namespace}/studies/{name}"
-_LARGEST_BODY = 2 * MAX_FUNCTION_BYTES
 LONGEST_REQUEST_LINE = 2**16
 """A log cursor holds an offset for every step."""
 
@@ -87,7 +88,7 @@ def make_app(
         ("GET", f"{JOB}/events", lambda request: backend.events(_ref(request))),
         ("GET", f"{JOB}/why", lambda request: backend.explain(_ref(request))),
         ("GET", f"{JOB}/trace", lambda request: backend.trace(_ref(request))),
-        ("GET", f"{JOB}/points", lambda request: backend.points(_ref(request))),
+        ("GET", f"{JOB}/points", lambda request: backend.points(_ref(request), _query(request, PointsQuery))),
         ("GET", f"{JOB}/profile", lambda request: backend.profile_job(_ref(request), _query(request, SampleQuery))),
         ("POST", "/v1/studies", _with_body(studies.submit, StudySubmission)),
         ("GET", "/v1/studies", lambda request: studies.search(_query(request, StudiesQuery))),
@@ -98,7 +99,7 @@ def make_app(
         ("POST", f"{STUDY}/resume", lambda request: studies.resume(_ref(request))),
         ("POST", f"{STUDY}/extend", lambda request: studies.extend(_ref(request), _query(request, Extension))),
     ]
-    app = web.Application(middlewares=[_gate(refusal)], client_max_size=_LARGEST_BODY)
+    app = web.Application(middlewares=[_gate(refusal)], client_max_size=LARGEST_BODY)
     for method, path, answer in routes:
         app.router.add_route(method, path, _handler(guard(method, path, answer) if guard else answer))
     return app
@@ -112,7 +113,7 @@ def _with_body(method: Callable[[_Query], Awaitable[object]], kind: type[_Query]
 
 
 async def _body(request: web.Request, kind: type[_Query]) -> _Query:
-    return _vetted(request, msgspec.json.decode(await request.read(), type=kind))
+    return _vetted(request, decode_body(await request.read(), kind))
 
 
 def _vetted(request: web.Request, asked: _Query) -> _Query:
@@ -143,10 +144,8 @@ def _handler(answer: Answer) -> Handler:
         except ShunterError as error:
             status = next((code for code, kind in ERROR_OF_STATUS.items() if isinstance(error, kind)), 500)
             return _json(Problem(str(error)), status)
-        except msgspec.DecodeError as error:
-            return _json(Problem(f"bad request: {error}"), 400)
         except web.HTTPRequestEntityTooLarge:
-            return _json(Problem(f"the request is larger than {_LARGEST_BODY} bytes"), 400)
+            return _json(Problem(f"the request is larger than {LARGEST_BODY >> 20} MiB"), 400)
         except Exception as error:
             _log.exception("%s %s failed", request.method, request.path)
             return _json(Problem(f"the daemon failed ({error}); its log has the details"), 500)

@@ -14,6 +14,7 @@ from shunter.model.errors import (
 VERSION_HEADER = "Shunter-Version"
 DAEMON_ROUTE = "/v1/daemon"
 """Answered to a client of any version, so that an old daemon can always be seen and stopped."""
+POINTS_IN_A_PAGE = 100_000
 
 ERROR_OF_STATUS: dict[int, type[ShunterError]] = {
     400: InvalidInputError,

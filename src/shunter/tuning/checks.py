@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 
 from shunter.model.errors import InvalidInputError, did_you_mean
 from shunter.model.job import check_name
+from shunter.model.optional import needs_extra
 from shunter.model.study import LONGEST_NAME, Algorithm, Choice, Objective, Range, Strategy, Study
 from shunter.tuning.search.brackets import plan_brackets
 from shunter.tuning.settings import SEARCH_SETTINGS, STOPPING_SETTINGS, Setting, search_settings
@@ -15,14 +16,15 @@ MOST_TRIALS = 1_000_000
 _MOST_PARALLEL = 10_000
 _MOST_PARAMETERS = 200
 _MOST_METRICS = 100
+MOST_FILTERS = 100
 _BLIND = ("random", "grid", "sobol", "darts")
 """These never look at a result."""
-_PACKAGES = {
-    "tpe": {"optuna": "optuna"},
-    "multivariate-tpe": {"optuna": "optuna"},
-    "bayesianoptimization": {"sklearn": "scikit-learn"},
-    "cmaes": {"cmaes": "cmaes"},
-    "sobol": {"scipy": "scipy"},
+_MODULES = {
+    "tpe": "optuna",
+    "multivariate-tpe": "optuna",
+    "bayesianoptimization": "sklearn",
+    "cmaes": "cmaes",
+    "sobol": "scipy",
 }
 
 
@@ -83,15 +85,12 @@ def warnings(study: Study) -> Iterator[Problem]:
 
 def missing_packages(study: Study) -> str:
     """Why this installation cannot run the study, or nothing."""
-    needs = [(study.algorithm.name, *pair) for pair in _PACKAGES.get(study.algorithm.name, {}).items()]
+    needs = [(name, module) for name, module in _MODULES.items() if name == study.algorithm.name]
     if study.collector.filters:
-        needs.append(("a filter for metrics", "re2", "google-re2"))
+        needs.append(("a filter for metrics", "re2"))
     if study.collector.kind in ("Push", "Custom"):
-        needs.append((f"the collector {study.collector.kind}", "grpc", "grpcio"))
-    for what, module, package in needs:
-        if find_spec(module) is None:
-            return f"{what} needs the package {package}; install Shunter with its extra `tune`"
-    return ""
+        needs.append((f"the collector {study.collector.kind}", "grpc"))
+    return next((needs_extra(what, "tune") for what, module in needs if find_spec(module) is None), "")
 
 
 def _name_problems(name: str) -> Iterator[Problem]:
@@ -194,6 +193,8 @@ def _collector_problems(study: Study) -> Iterator[Problem]:
     collector = study.collector
     if collector.format == "JSON" and collector.filters:
         yield Problem(("collector", "filters"), "filters read text, so they cannot be used with the format JSON")
+    if (count := len(collector.filters)) > MOST_FILTERS:
+        yield Problem(("collector", "filters"), f"there are {count} filters; the most is {MOST_FILTERS}")
     if not 0 <= collector.port <= 65535:
         yield Problem(("collector", "port"), f"the port for metrics must be from 1 to 65535, not {collector.port}")
     if collector.kind != "None":

@@ -7,7 +7,7 @@ from msgspec import json
 
 from shunter.injob import variables
 from shunter.model.errors import InvalidInputError, did_you_mean
-from shunter.model.study import Study, Value
+from shunter.model.study import Choice, Study, Value, as_text
 
 TRIAL = "trial"
 """The trial's name."""
@@ -51,6 +51,13 @@ def check(study: Study, texts: Iterable[str]) -> list[str]:
         variable = variables.METRICS_PORT if study.collector.kind == "PrometheusMetric" else variables.METRICS_PATH
         notes.append(f"the command has no {{{METRICS}}}, so it must take the place for its metrics from ${variable}")
     return notes
+
+
+def longest_filling(study: Study, texts: Iterable[str]) -> int:
+    """How many characters a trial's choices may add to these."""
+    choices = (each for each in study.space if isinstance(each, Choice))
+    longest = {each.name: max((len(as_text(value)) for value in each.values), default=0) for each in choices}
+    return sum(longest.get(match[2], 0) for text in texts for match in _PLACEHOLDER.finditer(text))
 
 
 def as_variable(parameters: Mapping[str, Value]) -> str:

@@ -29,6 +29,8 @@ def as_clients_expect(manifest: Object) -> Object:
     if not isinstance(manifest.get("spec"), dict):
         return manifest
     spec = read_leniently(for_reading(manifest), lambda root: quoted_spec(root["spec"]))
+    if spec is None:  # It is too large, and will be refused for that.
+        return manifest
     return manifest | {"spec": {COUNTS["parallel"]: study_in(manifest).parallel} | spec}
 
 

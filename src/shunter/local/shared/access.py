@@ -80,7 +80,7 @@ class Warden:
             caller = _Caller(self._home, self._backend, request)
             await request.read()  # Now, so that the caller cannot put time between the check and the deed.
             caller.check(who)
-            request[VET] = caller.vet
+            request[VET] = caller.admit
             result = await answer(request)
             if method == "GET":
                 caller.check(who)  # During a long poll the name may have passed to another's job.
@@ -95,7 +95,7 @@ class _Caller:
         if connection is None or not find_user(uid := sockets.peer_uid(connection)).name:
             raise ForbiddenError("a shared daemon serves only users that have an account on this machine")
         self._uid, self._is_administrator = uid, is_administrator(home, uid)
-        self._backend = backend
+        self._home, self._backend = home, backend
         self._ref = JobRef(request.match_info.get("namespace", ""), request.match_info.get("name", ""))
 
     def check(self, who: Who | None) -> None:
@@ -109,6 +109,12 @@ class _Caller:
                     raise ForbiddenError(
                         f"{self._ref.name!r} belongs to {_name_of(owner)}; only they and the administrator may do this"
                     )
+
+    def admit(self, asked: Any) -> Any:
+        from shunter.local.shared.rehearsal import rehearse  # Its readers would slow the start of every daemon.
+
+        rehearse(self._home, vetted := self.vet(asked))
+        return vetted
 
     def vet(self, asked: Any) -> Any:
         """The request as it is carried out: the caller's, whatever it says."""

@@ -17,7 +17,7 @@ from shunter.local.tuning.places import Places, job_uid
 from shunter.local.users import is_acting, open_plain, write_plain
 from shunter.model.containment import Containment, Mount
 from shunter.model.errors import InvalidInputError
-from shunter.model.study import Range, as_text
+from shunter.model.study import Range, Study, as_text
 from shunter.model.submission import Program, StudySubmission, Submission, escape_os_text, unescape_os_text
 from shunter.model.trials import Trial
 from shunter.telemetry.study_spans import trial_context
@@ -28,6 +28,11 @@ if TYPE_CHECKING:
     from shunter.local.tuning.experiments import LocalExperiment
 
 _LONGEST_TITLE = 500
+
+
+def sample_trial(study: Study) -> Trial:
+    values = {each.name: each.low if isinstance(each, Range) else each.values[0] for each in study.space}
+    return Trial(number=0, name=study.trial_name(0), parameters=values, created_at=0)
 
 
 class TrialJobs:
@@ -43,8 +48,7 @@ class TrialJobs:
 
     def sample(self) -> Submission:
         """Like a trial's, to learn whether those would be refused."""
-        values = {each.name: each.low if isinstance(each, Range) else each.values[0] for each in self.study.space}
-        return self.submission(Trial(number=0, name=self.study.trial_name(0), parameters=values, created_at=0))
+        return self.submission(sample_trial(self.study))
 
     async def prepare(self, trial: Trial) -> None:
         """Writes what the job expects to find. It is safe to repeat until the job is submitted."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ from shunter.model.workloads import Object
 
 LOOPBACK = "127.0.0.1"
 _ADDRESSES = ("status.podIP", "status.podIPs", "status.hostIP", "status.hostIPs")
-_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
-_MOST_EXPANDED = 2**20
-"""More than a process can be given. Variables that each double the last would otherwise fill the memory."""
+_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)|(\$\(.*)", re.DOTALL)
+"""The third takes in a rest with no closing bracket, which each `$(` in it would otherwise search again."""
+MOST_EXPANDED = 2**20
+"""For one container. Variables that each double the last would otherwise fill the memory."""
 
 
 class Place(NamedTuple):
@@ -40,23 +42,34 @@ def main_container(pod: Object, name: str) -> Object:
 def program_of(pod: Object, name: str, place: Place, ours: Mapping[str, str]) -> ContainerProgram:
     """`ours` are the variables that Shunter adds, which `$(NAME)` finds too. Raises if a value has no meaning here."""
     container, env = main_container(pod, name), dict[str, str]()
+    expand = Expander(ChainMap(dict(ours), env))
     for variable in container.get("env") or ():
         if variable.get("valueFrom"):
             value = _value_from(variable["name"], variable["valueFrom"], pod, container, place)
         else:
-            value = expand(variable.get("value") or "", {**env, **ours})
+            value = expand(variable.get("value") or "")
         if value is not None:
             env[variable["name"]] = value
-    known = {**env, **ours}
-    command = [expand(word, known) for key in ("command", "args") for word in container.get(key) or ()]
+    command = [expand(word) for key in ("command", "args") for word in container.get(key) or ()]
     return ContainerProgram(command, env, container.get("workingDir") or "")
 
 
-def expand(text: str, values: Mapping[str, str]) -> str:
+class Expander:
     """As the kubelet does: `$$` is a dollar sign, and a reference to an unknown name stays as it is."""
-    if sum(len(values.get(name, "")) for name in _REFERENCE.findall(text)) > _MOST_EXPANDED:
-        raise InvalidInputError("the $(NAME) references in one value come to over 1 MiB; pass that text in a file")
-    return _REFERENCE.sub(lambda match: "$" if match[1] is None else values.get(match[1], match[0]), text)
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values, self._room = values, MOST_EXPANDED
+
+    def __call__(self, text: str) -> str:
+        return _REFERENCE.sub(self._meaning, text)
+
+    def _meaning(self, match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0].replace("$$", "$")
+        self._room -= len(self._values.get(match[1], ""))
+        if self._room < 0:
+            raise InvalidInputError("a container's $(NAME) references come to over 1 MiB; pass that text in a file")
+        return self._values.get(match[1], match[0])
 
 
 def _value_from(name: str, source: Object, pod: Object, container: Object, place: Place) -> str | None:

@@ -76,7 +76,8 @@ def _read_slot(entry: str) -> Slot | None:
     if not (_AMOUNT.fullmatch(size) and _AMOUNT.fullmatch(cores)):
         raise InvalidInputError(f"{ALLOCATED} cannot be read: {entry[:80]!r} is not UUID,NVIDIA,MiB,cores")
     # HAMi 2.9 wrote a MIG instance after its card.
-    return Slot(card.partition("[")[0], int(size) * MIB, int(cores)) if card else None
+    card = card.partition("[")[0]
+    return Slot(card, int(size) * MIB, int(cores)) if card else None
 
 
 def _is_initialized(pod: Object) -> bool:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from shunter.manifests.fields import Field
 from shunter.manifests.objects import plain
-from shunter.manifests.queued.paths import Path, at, with_value
+from shunter.manifests.queued.paths import Path, at
 from shunter.manifests.tuning import names
 from shunter.manifests.tuning.metrics import read_custom_collector
 from shunter.manifests.tuning.samples import ReadSample, check_samples, read_without_runtime
@@ -59,7 +59,7 @@ def quoted_spec(spec: Field) -> Object:
     quoted: Object = plain(spec)
     for path, node in scalars(spec.node) if spec.node else ():
         if _is_text(path) and isinstance(node.value, int | float):
-            quoted = with_value(quoted, path, node.written)
+            at(quoted, path[:-1])[path[-1]] = node.written
     return quoted
 
 

@@ -13,6 +13,7 @@ from shunter.manifests.tuning.space import read_number
 from shunter.model.errors import InvalidInputError
 from shunter.model.study import Collector, CollectorKind, Objective, Strategy
 from shunter.model.workloads import Object
+from shunter.tuning.checks import MOST_FILTERS
 
 _KINDS: tuple[CollectorKind, ...] = ("StdOut", "File", "TensorFlowEvent", "PrometheusMetric", "Push", "None", "Custom")
 _HEEDED = {
@@ -70,7 +71,7 @@ def check_filters(field: Field, collector: Collector) -> None:
         return
     from shunter.collecting.filters import check_filter
 
-    for pattern in field["source"]["filter"]["metricsFormat"].items():
+    for pattern in field["source"]["filter"]["metricsFormat"].items()[:MOST_FILTERS]:
         try:
             check_filter(pattern.text())
         except InvalidInputError as error:

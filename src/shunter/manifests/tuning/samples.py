@@ -10,6 +10,7 @@ from shunter.manifests.training.kind import Setting
 from shunter.manifests.training.kinds import TRAINING_KINDS
 from shunter.manifests.tuning.template import TrialTemplate, filled
 from shunter.manifests.workloads import read_workload
+from shunter.model.errors import InvalidInputError
 from shunter.model.study import Choice, Study
 from shunter.model.trials import Trial
 from shunter.model.workloads import Object, Workload
@@ -36,7 +37,11 @@ def check_samples(field: Field, job: Field, template: TrialTemplate, study: Stud
     errors = report.errors
     origin = Origin(report, job.origin.source, job.origin.subject, api.version)
     for trial in _samples(study):
-        root = Field(origin, filled(job.node, template, study, trial), job.line, job.path)
+        try:
+            root = Field(origin, filled(job.node, template, study, trial), job.line, job.path)
+        except InvalidInputError as error:
+            job.error(str(error))
+            return
         workload = read(root, api.kind, study.namespace)
         if workload and report.errors == errors and not trial.number:
             _check_primary(field, template, _pods(plain(root), workload))

@@ -17,6 +17,7 @@ from shunter.manifests.queued.paths import Path, at
 from shunter.manifests.scalars import Scalar, resolve
 from shunter.manifests.tuning import names
 from shunter.model.errors import InvalidInputError
+from shunter.model.sizes import MOST_OBJECT_LETTERS
 from shunter.model.study import Study, as_text
 from shunter.model.trials import Trial
 from shunter.model.workloads import Object
@@ -31,8 +32,6 @@ OWN_REFERENCES = (TRIAL_NAME, "${trialSpec.Namespace}", "${trialSpec.Kind}", "${
 METADATA_REFERENCE = re.compile(r"\$\{trialSpec\.(Labels|Annotations)\[(.+)\]\}")
 
 _COUNTS = frozenset({"numNodes", "numProcPerNode", "replicas", "parallelism", "completions", "slotsPerWorker"})
-_MOST_FILLED = 3 * 2**20
-"""An API server takes no larger request. A small template can repeat a value until it fills the memory."""
 
 
 class TrialTemplate(Struct, frozen=True, kw_only=True):
@@ -109,7 +108,8 @@ class _Filler:
         own = (trial.name, study.namespace, template.kind, template.api_version, as_variable(trial.parameters))
         known = {name: as_text(value) for name, value in trial.parameters.items()}
         known |= dict(zip(OWN_REFERENCES, own, strict=True))
-        self._unquoted, self._room = frozenset(template.unquoted), _MOST_FILLED
+        # A small template can repeat a value until it fills the memory.
+        self._unquoted, self._room = frozenset(template.unquoted), MOST_OBJECT_LETTERS
         self._values = {name: known[each] for name, each in template.references.items() if each in known}
         for name, reference in template.references.items():
             if key := METADATA_REFERENCE.fullmatch(reference):

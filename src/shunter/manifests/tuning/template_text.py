@@ -1,5 +1,6 @@
 """A trial template as a ConfigMap holds it: YAML only once its placeholders are filled."""
 
+import hashlib
 import re
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from shunter.manifests.documents import Node, read_documents
 from shunter.manifests.fields import Field, Origin
 from shunter.manifests.queued.paths import Path
 from shunter.manifests.tuning.template import PLACEHOLDER
+from shunter.model.sizes import MOST_OBJECT_VALUES
 
 
 def parse_template(text: str, origin: Origin, inside: Node | None) -> Field | None:
@@ -16,7 +18,7 @@ def parse_template(text: str, origin: Origin, inside: Node | None) -> Field | No
     # Braces would end a value within [...] or {...}, so a word that the text does not have stands in.
     word, written = "placeholder", list[str]()
     while word in text:
-        word += "x" * len(word)
+        word = f"placeholder{hashlib.sha256((word + text).encode(errors='replace')).hexdigest()[:16]}x"
 
     def hidden(found: re.Match[str]) -> str:
         written.append(found[0])
@@ -26,7 +28,9 @@ def parse_template(text: str, origin: Origin, inside: Node | None) -> Field | No
         return written[int(found[1]) - 1] if 0 < int(found[1]) <= len(written) else found[0]
 
     errors = origin.report.errors
-    documents = list(read_documents(PLACEHOLDER.sub(hidden, text), origin.source, origin.report, inside))
+    documents = list(
+        read_documents(PLACEHOLDER.sub(hidden, text), origin.source, origin.report, inside, MOST_OBJECT_VALUES)
+    )
     if origin.report.errors > errors:
         return None
     if len(documents) != 1 or not isinstance(documents[0].value, dict):

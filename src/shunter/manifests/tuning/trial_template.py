@@ -7,7 +7,7 @@ from shunter.manifests import names as marks
 from shunter.manifests.fields import Field, Origin, near_miss
 from shunter.manifests.kubernetes import check_unique, read_labels, read_name, read_namespace_name
 from shunter.manifests.objects import plain
-from shunter.manifests.problems import clip
+from shunter.manifests.problems import MOST_SHOWN, clip
 from shunter.manifests.queued.paths import at
 from shunter.manifests.tuning import darts, gjson
 from shunter.manifests.tuning.defaults import current_labels, defaults_of
@@ -26,6 +26,8 @@ from shunter.manifests.tuning.template_text import parse_template
 from shunter.model.errors import InvalidInputError
 from shunter.model.study import Study
 from shunter.model.workloads import Object
+
+MOST_DECLARED = 1000
 
 FindTemplate = Callable[[str, str, str], "str | Field | None"]
 """From a ConfigMap's namespace, name and key to its text, or to the field of a file that holds that."""
@@ -79,11 +81,11 @@ def config_map_of(manifest: Object) -> tuple[str, str, str] | None:
 
 def _read_declared(field: Field) -> dict[str, Field]:
     declared: dict[str, Field] = {}
-    references: set[str] = set()
-    for entry in field.items():
+    names, references = set[str](), set[str]()
+    for entry in field.items(most=MOST_DECLARED):
         name = entry["name"].required().text()
         entry["description"].text()
-        check_unique(entry["name"], name, set(declared))
+        check_unique(entry["name"], name, names)
         check_unique(entry["reference"], entry["reference"].required().text(), references)
         if entry["name"].value == "" or "{" in name or "}" in name:
             entry["name"].error(f"must be a name with no braces, not {entry['name'].shown}")
@@ -154,13 +156,13 @@ def _check_references(root: Field, declared: dict[str, Field], study: Study, spe
 
 
 def _check_placeholders(job: Field, declared: dict[str, Field]) -> None:
-    used, strays = set[str](), set[str]()
+    used, strays = set[str](), list[str]()
     for place, text in _texts(job):
         for name in PLACEHOLDER.findall(text):
             used.add(name)
-            if name not in declared:
+            if name not in declared and len(strays) <= MOST_SHOWN:
                 hint = near_miss(name, tuple(declared))
-                strays.add(hint)
+                strays.append(hint)
                 place.error(f"{clip(placeholder(name))} is not among the trialParameters{hint}")
         if PLACEHOLDER_START in PLACEHOLDER.sub("", text):
             place.error(f"{PLACEHOLDER_START} opens a placeholder that is never closed")

@@ -14,6 +14,7 @@ from shunter.manifests.training.trainjob import names
 from shunter.manifests.training.trainjob.runtime import Runtime, read_metadata
 from shunter.model.workloads import Object
 
+MOST_PATCHES = 100
 SHAPES = ("podSpecOverrides", "podTemplateOverrides", "runtimePatches")
 _NAMED_LISTS = ("volumes", "imagePullSecrets", "schedulingGates")
 _CONTAINER_LISTS = ("containers", "initContainers")
@@ -37,17 +38,17 @@ def read_patches(spec: Field, runtime: Runtime | None) -> tuple[Patch, ...]:
     """In the order in which they apply. With no runtime, the names in them are not checked."""
     own = {"labels": read_labels(spec["labels"]), "annotations": read_annotations(spec["annotations"])}
     patches = [Patch("", own, {})]
-    for entry in spec["podSpecOverrides"].items():
+    for entry in spec["podSpecOverrides"].items(most=MOST_PATCHES):
         patches += _read_targeted(entry, {}, entry, runtime)
-    for entry in spec["podTemplateOverrides"].items():
+    for entry in spec["podTemplateOverrides"].items(most=MOST_PATCHES):
         patches += _read_targeted(entry, read_metadata(entry["metadata"]), entry["spec"], runtime)
     managers: set[str] = set()
-    for entry in spec["runtimePatches"].items():
+    for entry in spec["runtimePatches"].items(most=MOST_PATCHES):
         entry.ignore("time")
         check_unique(entry["manager"], entry["manager"].required().text(), managers)
         template = entry["trainingRuntimeSpec"]["template"]
         patches.append(Patch("", read_metadata(template["metadata"]), {}))
-        for job in template["spec"]["replicatedJobs"].items():
+        for job in template["spec"]["replicatedJobs"].items(most=MOST_PATCHES):
             name, pod = _read_target(job["name"], runtime), job["template"]["spec"]["template"]
             changes = {"metadata": read_metadata(pod["metadata"]), "spec": _read_pod(pod["spec"], [name], runtime)}
             patches.append(Patch(name, read_metadata(job["template"]["metadata"]), changes))
@@ -70,10 +71,10 @@ def merged(base: Object, patch: Object) -> Object:
 
 def _merged_list(base: list[Any], patch: list[Any], key: str) -> list[Object]:
     by, entries = _MERGE_KEYS[key], list(mappings(base))
+    # Of two variables with one name, the later counts.
+    places = {repr(old.get(by)): at for at, old in enumerate(entries)}
     for entry in mappings(patch):
-        # Of two variables with one name, the later counts.
-        at = max((at for at, old in enumerate(entries) if old.get(by) == entry.get(by)), default=None)
-        if at is None:
+        if (at := places.setdefault(repr(entry.get(by)), len(entries))) == len(entries):
             entries.append(entry)
         else:
             entries[at] = entry if key in _REPLACED_WHOLE else merged(entries[at], entry)
@@ -83,7 +84,7 @@ def _merged_list(base: list[Any], patch: list[Any], key: str) -> list[Object]:
 def _read_targeted(entry: Field, metadata: Object, spec: Field, runtime: Runtime | None) -> Iterator[Patch]:
     jobs = [_read_target(target["name"], runtime) for target in entry["targetJobs"].required().items()]
     changes = {"metadata": metadata, "spec": _read_pod(spec, jobs, runtime)}
-    return (Patch(job, {}, changes) for job in jobs)
+    return (Patch(job, {}, changes) for job in dict.fromkeys(jobs))
 
 
 def _read_target(field: Field, runtime: Runtime | None) -> str:

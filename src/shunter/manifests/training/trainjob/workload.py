@@ -6,7 +6,7 @@ from shunter.manifests import names as marks
 from shunter.manifests.fields import Field
 from shunter.manifests.jobs import read_job
 from shunter.manifests.objects import read_object
-from shunter.manifests.pods import grace_seconds, read_pod_set
+from shunter.manifests.pods import check_size_of_pods, grace_seconds, read_pod_set
 from shunter.manifests.problems import ManifestError
 from shunter.manifests.queued.batch import MIN_PARALLELISM
 from shunter.manifests.requests import mappings
@@ -33,6 +33,7 @@ def read_workload(root: Field, namespace: str, runtime: Runtime, timeout: int | 
     if not roles:
         spec["initializer"].error(f"is required, since runtime {runtime.name} has nothing else to run")
     _warn_of_volumes(spec, runtime)
+    check_size_of_pods(spec, roles, pod_sets)
     tries = (max((part.backoff_limit for part in runtime.jobs), default=0) + 1) * (runtime.max_restarts + 1)
     job = read_job(
         root,

@@ -11,7 +11,7 @@ from shunter.manifests.fields import Field, near_miss
 from shunter.manifests.jobs import read_job
 from shunter.manifests.kubernetes import read_reference
 from shunter.manifests.objects import plain
-from shunter.manifests.pods import grace_seconds, read_pod_set
+from shunter.manifests.pods import check_size_of_pods, grace_seconds, read_pod_set
 from shunter.manifests.training.v1.shape import Group, Groups, Rules, Shape
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import MOST_REPLICAS, UNLIMITED_RETRIES, Job, Role, check_name
@@ -37,6 +37,7 @@ def read_workload(shape: Shape, root: Field, namespace: str) -> Workload:
     read = {name: _read_group(shape, rules, name, group, default_policy) for name, group in groups.items()}
     roles = tuple(role for role, _ in read.values())
     pod_sets = {name: pod_set for name, (_, pod_set) in read.items()}
+    check_size_of_pods(spec, roles, pod_sets)
     retries = run["backoffLimit"].integer(UNLIMITED_RETRIES, 0)
     job = read_job(
         root,
