@@ -15,7 +15,7 @@ collect_ignore = ["cluster", "container", "packaging", "ui"]
 _LONG = (
     *("local/", "sdk/", "shared/", "deploy/", "manual/", "test_frameworks.py"),
     *("core/test_histories.py", "placement/test_histories.py", "simulation/test_replay.py"),
-    *("manifests/test_any_input.py", "manifests/test_corpus.py"),
+    *("fuzz/", "manifests/test_corpus.py"),
 )
 _QUICK_ALL_THE_SAME = ("local/test_run.py", "local/test_help.py", "sdk/test_client.py", "sdk/test_trainjob.py")
 

@@ -1,19 +1,21 @@
 """Whatever a trial writes, the readers raise nothing and give only what can be stored and sent."""
 
-import math
+import struct
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from msgspec import json
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import RecordWriter
 
+from shunter.collecting.events import read_events
 from shunter.collecting.exposition import read_exposition
 from shunter.collecting.files import read_file
-from shunter.collecting.lines import LineReader
 from shunter.collecting.summaries import scalars
-from shunter.server.db_manager.protocol import observation_log
-
-quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
+from tests.fuzz import fuzzed
+from tests.fuzz.targets import READERS, metric_lines, prometheus_page
 
 WORDS = (
     "loss|loss=|loss: |loss |loss{|val |=|:| |,|.|-|_|e|0|1|234|0.5|1e999|nan|inf|tensor(|[|]|{|}|'|\"|\\|\\ud800|\r|\n"
@@ -21,20 +23,15 @@ WORDS = (
     "|\u2212|\u0663|\u0131nf"
 )
 noise = st.lists(st.sampled_from([each.encode() for each in WORDS.split("|")]) | st.binary(max_size=3), max_size=30)
-READERS = [LineReader(["loss"]), LineReader(["loss"], "JSON"), LineReader(["loss"], "TEXT", [r"(\w*)\W?(\C?)"])]
 
 
-@quick
+@fuzzed
 @given(noise.map(b"".join))
 def test_noise(data):
-    scraped = read_exposition(data, ["loss"], "", 1.0)
-    for points, names in [(scraped.points, scraped.names), *(each.read(data.split(b"\n"), 1.0) for each in READERS)]:
-        assert all(point.name == "loss" for point in points) and "loss" not in names
-        assert all(isinstance(point.value, str) or math.isfinite(point.value) for point in points)
-        assert json.encode([points, names]) and len(observation_log(points).metric_logs) == len(points)
+    assert metric_lines(data) and prometheus_page(data)
 
 
-@quick
+@fuzzed
 @given(
     st.floats(allow_nan=False, allow_infinity=False),
     st.sampled_from(["{!r}", "{:.17e}", "{:,}", "'{!r}'", "tensor({!r}, device='cpu')"]),
@@ -45,7 +42,7 @@ def test_a_printed_number_comes_back(number, spelling, line):
     assert [point.value for point in points] == [number]
 
 
-@quick
+@fuzzed
 @given(st.lists(noise.map(b"".join), max_size=5))
 def test_it_makes_no_difference_when_a_file_is_looked_at(tmp_path_factory, parts):
     path, cursor, points = tmp_path_factory.getbasetemp() / "growing", "", []
@@ -56,13 +53,44 @@ def test_it_makes_no_difference_when_a_file_is_looked_at(tmp_path_factory, parts
     assert points == READERS[0].read(b"".join(parts).split(b"\n"), 1.0)[0]
 
 
-@quick
+@fuzzed
 @given(st.integers(0, 24), st.sampled_from(b"\x22\x2a\x32\x3a\x52\x6a"), st.binary(max_size=9))
 def test_any_tensor(dtype, field, content):
     record = bytes([0x08, dtype, field, len(content)]) + content
     for outer in b"\x42\x0a\x2a":  # In a value, in a summary, in an event.
         record = bytes([outer, len(record)]) + record
     assert [type(scalar.as_meant()) for scalar in scalars(record)] in ([], [float])
+
+
+@fuzzed
+@given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), max_size=5), st.lists(st.integers(0, 200)))
+def test_an_event_file_reads_back_whenever_it_is_looked_at(tmp_path_factory, numbers, cuts):
+    (folder := tmp_path_factory.getbasetemp() / "events").mkdir(exist_ok=True)
+    writer = RecordWriter(str(path := folder / "tfevents"))
+    for step, number in enumerate(numbers):
+        summary = Summary(value=[Summary.Value(tag="loss", simple_value=number)])
+        writer.write(Event(wall_time=1.0 + step, step=step, summary=summary).SerializeToString())
+    writer.close()
+    data, cursor, points = path.read_bytes(), "", []
+    for cut in (*sorted(cuts), len(data)):
+        path.write_bytes(data[:cut])
+        reading = read_events(folder, ["loss"], cursor)
+        assert not reading.problem
+        cursor, points = reading.cursor, points + reading.points
+    assert [(each.step, struct.unpack("f", struct.pack("f", each.value))[0]) for each in points] == [
+        *enumerate(numbers)
+    ]
+
+
+@fuzzed
+@given(st.floats(allow_nan=False, allow_infinity=False).filter(bool), st.text('a ,{}="\\\n#\u00e9', max_size=6))
+def test_what_prometheus_serves_reads_back(number, label):
+    registry = CollectorRegistry()
+    gauge = Gauge("loss", "Help.", ["split", "other"], registry=registry)
+    gauge.labels("val", label).set(number)
+    gauge.labels("train", label).set(1)
+    points = read_exposition(generate_latest(registry), ['loss{split="val"}'], "", 1.0).points
+    assert [point.value for point in points] == [number]
 
 
 @pytest.mark.parametrize("unit", ["loss", "loss ", "1", " ", "a-", "1,000", "\x1b[", "\r", "1/1 [00:00<", "[", "'"])
