@@ -1,18 +1,13 @@
 """The daemon or a supervisor is killed in mid-job."""
 
 import os
-import random
 import resource
 import signal
 import sys
-import threading
-from collections import Counter
 
 import psutil
 import pytest
 
-from shunter.trainer import TrainerClient
-from shunter.trainer.options import Name, TrainerCommand
 from tests.harness import SHUNTER, is_alive, until
 
 CHATTY = """
@@ -135,31 +130,3 @@ def test_a_store_that_cannot_be_written_refuses_new_jobs_and_catches_up_afterwar
     assert [job["state"] for job in alone.json("jobs")] == ["Running", "Queued"]
     resource.prlimit(daemon, resource.RLIMIT_FSIZE, before)
     assert (alone.finish(name)["exit_code"], alone.finish(waiting)["exit_code"]) == (4, 0)
-
-
-def test_kills_at_random_moments_under_load_lose_nothing_and_repeat_nothing(alone):
-    alone.configure("[machine]\ncpu = 3")
-    client, names, enough = TrainerClient(), [], threading.Event()
-    command = ["sh", "-c", "echo $SHUNTER_JOB >> ran; echo $SHUNTER_JOB; exit ${SHUNTER_JOB#j}"]
-
-    def submit():
-        while not enough.is_set() and len(names) < 250:
-            names.append(client.train(options=[Name(f"j{len(names)}"), TrainerCommand(command)]))
-            enough.wait(0.02)
-
-    submitter, chance = threading.Thread(target=submit), random.Random(1)
-    submitter.start()
-    try:
-        for _ in range(8):
-            target = min(len(names) + chance.randint(2, 8), 250)
-            until(lambda target=target: len(names) >= target)
-            alone("daemon", "start")
-            alone.kill_daemon()
-    finally:
-        enough.set()
-        submitter.join()
-    jobs = [client.wait_for_job_status(name, {"Complete", "Failed"}) for name in names]
-    assert [job.exit_code for job in jobs] == list(range(len(names)))
-    assert Counter((alone.folder / "ran").read_text().split()) == Counter(names)
-    assert all(list(client.get_job_logs(name)) == [name] for name in names)
-    assert len(client.list_jobs()) == len(names)

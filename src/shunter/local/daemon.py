@@ -45,7 +45,6 @@ def serve(home: Home, on_ready: Callable[[], None]) -> None:
         for folder in (home.jobs, home.outbox, home.environments):
             folder.mkdir(parents=True, exist_ok=True)
         _lock(home)
-        Disk(home.state).make_room()  # SQLite needs some even to read.
         if home.shared:
             setup.open_to_users(home)
         asyncio.run(_serve(home, on_ready))
@@ -54,7 +53,7 @@ def serve(home: Home, on_ready: Callable[[], None]) -> None:
 
 
 async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
-    backend = LocalBackend(home)
+    backend = _open(home)
     await backend.start()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, backend.stopping.set)
@@ -82,6 +81,17 @@ async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
         await runner.cleanup()
         backend.close()
         _log.info("daemon stopped")
+
+
+def _open(home: Home) -> LocalBackend:
+    disk = Disk(home.state)
+    disk.make_room()  # SQLite needs some even to read.
+    try:
+        return LocalBackend(home)
+    except UnavailableError:
+        if disk.is_exhausted():
+            raise UnavailableError(f"{disk.complaint}, so the daemon cannot start; make room on it") from None
+        raise
 
 
 def _lock(home: Home) -> None:

@@ -44,9 +44,15 @@ class Disk:
 
     def make_room(self) -> None:
         """Before a write that matters."""
-        with contextlib.suppress(OSError):
-            if room.free_bytes(os.statvfs(self._folder)) < _SLICE_BYTES:
-                self.ran_out()
+        if self.is_exhausted():
+            self.ran_out()
+
+    def is_exhausted(self) -> bool:
+        """Too full even for the database."""
+        try:
+            return room.free_bytes(os.statvfs(self._folder)) < _SLICE_BYTES
+        except OSError:
+            return False
 
     def ran_out(self) -> None:
         """After a write has failed, so that the next one may not."""

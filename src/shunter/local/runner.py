@@ -336,5 +336,5 @@ def _last_seen_before_reboot(state: State, launched_at: float | None) -> float |
     """None if the step is of this boot. The time for which the machine was down is not the job's."""
     frame = clock.frame()
     seen_at = max(state.alive_at or 0, launched_at or 0)
-    rebooted = state.boot != frame.boot if state.boot else 0 < seen_at <= frame.booted_at
+    rebooted = state.boot != frame.boot if state.boot else 0 < (launched_at or seen_at) <= frame.booted_at
     return min(seen_at, frame.booted_at) if rebooted else None

@@ -41,7 +41,9 @@ def start_daemon(home: Home) -> list[str]:
             return _launch(home)
     except OSError as error:
         if error.errno in room.FULL:
-            raise UnavailableError(f"the disk of {home.state} is full, so the daemon cannot start") from None
+            raise UnavailableError(
+                f"the disk of {home.state} is full, so the daemon cannot start; make room on it"
+            ) from None
         raise InvalidInputError(
             f"cannot use {home.state}: {error.strerror}; set SHUNTER_HOME to a folder that you can write to"
         ) from None

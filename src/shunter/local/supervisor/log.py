@@ -18,12 +18,22 @@ class Log:
 
     def __init__(self, path: str, limit: int) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-        self._spare = _spare_room(path + ".spare")
+        self._path = path
+        self._spare: int | None = None
         self._limit, self._written = limit, 0
         self._waiting, self._dropped = bytearray(), 0
         self._obstacle = ""
         self._is_told = False
         self.retry_at: float | None = None
+
+    def set_room_aside(self) -> None:
+        """In a file with no name, whose closing leaves room for the step's last words."""
+        try:
+            self._spare = os.open(self._path + ".spare", os.O_WRONLY | os.O_CREAT, 0o600)
+            os.unlink(self._path + ".spare")
+            room.occupy(self._spare, _SPARE_BYTES)
+        except OSError:
+            return
 
     def write(self, data: bytes) -> None:
         self._waiting += data
@@ -102,15 +112,3 @@ class Log:
             return room.free_bytes(os.fstatvfs(self._file))
         except OSError:
             return 0
-
-
-def _spare_room(path: str) -> int | None:
-    """A file with no name, whose closing leaves room for the step's last words."""
-    spare = None
-    try:
-        spare = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        os.unlink(path)
-        room.occupy(spare, _SPARE_BYTES)
-    except OSError:
-        pass
-    return spare

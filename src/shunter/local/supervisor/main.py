@@ -83,6 +83,7 @@ class _Supervisor:
         # A new process holds this copy until its exec. Only from then on could a daemon tell it by its mark.
         os.dup(_LIFELINE)
         self._claim()
+        self._log.set_room_aside()
         self._start()
         while self._reap():
             self._act_on_time()
