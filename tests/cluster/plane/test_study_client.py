@@ -11,7 +11,7 @@ import pytest
 from kubeflow_katib_api import models
 
 from shunter.kubernetes.blocking import BlockingApi
-from shunter.manifests.processes.programs import expand
+from shunter.manifests.processes.programs import Expander
 from shunter.manifests.training.trainjob import built_in_runtimes
 from shunter.model.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
 from shunter.model.study import Algorithm, Choice, Collector, Objective, Range
@@ -77,8 +77,8 @@ def really_run(kube, kubelet, trial):
     started = {"op": "add", "path": "/status/containerStatuses/0/containerID", "value": "here://1"}
     kube.patch("Pod", pod, [started], style="json", subresource="status")
     for variable in container["env"]:
-        env[variable["name"]] = expand(variable.get("value", ""), env)
-    words = [expand(word, env) for word in (*container["command"], *container.get("args", ()))]
+        env[variable["name"]] = Expander(env)(variable.get("value", ""))
+    words = [Expander(env)(word) for word in (*container["command"], *container.get("args", ()))]
     path = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.defpath])}
     done = subprocess.run(words, env=env | path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
