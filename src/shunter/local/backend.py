@@ -106,6 +106,8 @@ class LocalBackend:
         self._administration.own_profile.close()
         for task in self._closing:
             task.cancel()
+        with contextlib.suppress(UnavailableError):  # So that a stopped daemon's database is whole in one file.
+            self._store.db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     async def collect(self) -> None:
         """Catch up with running jobs, and with finished ones that a crash or a full disk left open."""
