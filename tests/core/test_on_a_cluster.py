@@ -49,6 +49,23 @@ def test_a_failure_that_came_of_a_lost_node_is_taken_back():
     assert (status.state, status.attempt, status.failures) == (JobState.RUNNING, 2, 0)
 
 
+def test_among_many_jobs_an_answer_that_need_not_be_exact_is_a_second_old_at_most():
+    world = World([machine(cpu=201)])
+    for number in range(203):
+        world.submit(f"j{number}", cpu=1)
+
+    def blames_the_first(**settings):
+        return (
+            "j0" in world.controller.explain(world.jobs["j202"], world.status("j202"), world.now, **settings).blocked_by
+        )
+
+    assert blames_the_first(exact=False)
+    world.exit("j0")
+    assert blames_the_first(exact=False) and not blames_the_first()
+    world.advance(1.5)
+    assert not blames_the_first(exact=False)
+
+
 def test_two_jobs_whose_pods_swap_nodes_leave_no_card_looking_free():
     world = two_nodes()
     for name in ("a", "b", "waiting"):

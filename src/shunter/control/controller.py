@@ -38,6 +38,7 @@ from shunter.placement.wants import Gang, Want
 _DEMAND_KEY = "demand"
 _USAGE_PREFIX = "usage:"
 _EXPLAINER_SECONDS = 1
+_FEW_HOLDERS = 200
 
 
 class Controller:
@@ -82,6 +83,7 @@ class Controller:
         self._alarms = Alarms()
         self._actions: list[Action] = []
         self._explainer: Explainer | None = None
+        self._recent: Explainer | None = None
         self._adopt(configuration or events.Configure(Catalog(), Defaults()), now)
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
@@ -121,7 +123,8 @@ class Controller:
         """Those of every unfinished job, met or not."""
         return {each for life in self._jobs.values() for each in life.status.prerequisites}
 
-    def explain(self, job: Job, status: JobStatus, now: float) -> Explanation:
+    def explain(self, job: Job, status: JobStatus, now: float, *, exact: bool = True) -> Explanation:
+        """Unless `exact`, what it lacks may be a second old while many jobs run, since finding that walks them all."""
         if status.state is not JobState.QUEUED:
             return explanations.not_waiting(job, status)
         if status.awaited:
@@ -129,7 +132,11 @@ class Controller:
         if self._explainer is None or abs(now - self._explainer.made_at) > _EXPLAINER_SECONDS:
             blocking = [life.job for life in self._starting.values()] if self._blocks_admission() else []
             self._explainer = Explainer(self._admitter, blocking, now)
-        return self._explainer.explain(job, status, now)
+        if exact or len(self._admitter.books.holders) <= _FEW_HOLDERS:
+            return self._explainer.explain(job, status, now)
+        if self._recent is None or abs(now - self._recent.made_at) > _EXPLAINER_SECONDS:
+            self._recent = self._explainer
+        return self._explainer.explain(job, status, now, trusting=self._recent)
 
     def queues(self) -> list[QueueView]:
         return overview.queues(self._admitter, [(life.job, life.status) for life in self._jobs.values()])

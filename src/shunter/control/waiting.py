@@ -40,6 +40,9 @@ class _Cause(NamedTuple):
     findings: list[Finding]
 
 
+_Causes = dict[tuple[Lane, int, int], _Cause]
+
+
 class Explainer:
     """Good until the next event, and for a moment. It remembers each lane's answer, so a long listing costs little."""
 
@@ -47,17 +50,18 @@ class Explainer:
         """`blocking` are the starting jobs, if nothing is admitted while there are any."""
         self._admitter, self._blocking = admitter, blocking
         self.made_at = now
-        self._causes: dict[tuple[Lane, int, int], _Cause] = {}
+        self._causes: _Causes = {}
         self._startable: dict[Lane, bool] = {}
         self._fronts: dict[Queue, list[tuple[Lane, Waiter]]] = {}
 
-    def explain(self, job: Job, status: JobStatus, now: float) -> Explanation:
-        summary, findings = self._cause(job, status, now)
+    def explain(self, job: Job, status: JobStatus, now: float, trusting: "Explainer | None" = None) -> Explanation:
+        """It takes what a lane lacks from the earlier one that it is `trusting`, if that knows."""
+        summary, findings = self._cause(job, status, now, (trusting or self)._causes)
         reasons = [reason for reason, _ in findings] + past_evictions(status)
         blocked_by = dict.fromkeys(name for _, names in findings for name in names if name != UNNAMED_JOB)
         return Explanation(JobState.QUEUED, f"{job.name} {summary}", tuple(reasons), tuple(blocked_by))
 
-    def _cause(self, job: Job, status: JobStatus, now: float) -> _Cause:
+    def _cause(self, job: Job, status: JobStatus, now: float, causes: _Causes) -> _Cause:
         admitter = self._admitter
         if job.uid not in admitter.waiting and not status.reservation:
             route = admitter.directory.route(job.namespace, job.queue)
@@ -74,9 +78,9 @@ class Explainer:
             return _making_room(job, admitter.books.awaited_by(admitter.books.holders[job.uid]), now)
         lane, waiter = admitter.waiting[job.uid]
         case = lane, waiter.priority, _newer_peers(lane.queue, waiter)
-        if case not in self._causes:
-            self._causes[case] = self._lacks(job, lane, waiter, now)
-        summary, findings = self._causes[case]
+        if case not in causes:
+            causes[case] = self._lacks(job, lane, waiter, now)
+        summary, findings = causes[case]
         ahead = self._ahead(job, lane, waiter)
         return _Cause(summary, [*findings, *ahead] or [Finding(Reason("Pending", "it is about to be admitted"))])
 
