@@ -16,6 +16,7 @@ class Kubelet:
         self._kube = kube
         self._closed = threading.Event()
         self._logs = None
+        self._ignored = set()
 
     def serve_logs(self):
         """The pods of the nodes that are added from now on have logs, which the API server can read."""
@@ -89,6 +90,15 @@ class Kubelet:
         """From now on, in every namespace, bound pods start, and deleted or halted ones end. No other ends unasked."""
         threading.Thread(target=self._follow, args=(run, delete), daemon=True).start()
 
+    @contextlib.contextmanager
+    def silent_on(self, pod):
+        """`automate` does nothing to it in the block."""
+        self._ignored.add(pod["metadata"]["uid"])
+        try:
+            yield
+        finally:
+            self._ignored.remove(pod["metadata"]["uid"])
+
     def close(self):
         self._closed.set()
         if self._logs:
@@ -101,6 +111,8 @@ class Kubelet:
                     if self._closed.is_set():
                         return
                     if change not in ("ADDED", "MODIFIED") or not pod["spec"].get("nodeName"):
+                        continue
+                    if pod["metadata"]["uid"] in self._ignored:
                         continue
                     with contextlib.suppress(KubeError):  # It has changed, and that change is still to come.
                         if "deletionTimestamp" in pod["metadata"]:

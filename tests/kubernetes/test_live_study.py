@@ -8,6 +8,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from shunter.kubernetes.pods import Pods
+from shunter.kubernetes.problems import OUTCOME_UNKNOWN, ApiError
 from shunter.kubernetes.tuning import intake
 from shunter.kubernetes.tuning.job_kinds import JobKind
 from shunter.kubernetes.tuning.live_study import LiveStudy
@@ -73,7 +74,7 @@ def test_an_extension_right_after_a_cancel_repeats_the_point_that_was_cut_short(
 
 
 def test_a_trial_that_is_deleted_while_its_job_is_tidied_stays_done(world):
-    async def tidy(now):
+    async def tidy(now, force):
         world.study.forget("t-0")
         return False
 
@@ -81,6 +82,24 @@ def test_a_trial_that_is_deleted_while_its_job_is_tidied_stays_done(world):
     world.study.progress.finish(0, JobState.FAILED, "", 2)
     asyncio.run(world.trial.step())
     assert world.trial.done
+
+
+@pytest.mark.parametrize("error", [ApiError("etcd is full", 500), ApiError("etcd is full", 500, OUTCOME_UNKNOWN)])
+def test_a_server_error_on_creating_a_trial_stalls_the_study_until_it_passes(world, error):
+    api, manifest, create = world.setting.api, world.study.manifest, world.setting.api.create.side_effect
+    study = LiveStudy(
+        world.setting, manifest, intake.read(manifest, None), world.study.kind, Memo(intake.digest_of(manifest)), []
+    )
+    api.get.return_value, api.create.side_effect = None, error
+
+    def stalls():
+        asyncio.run(study.step(study.manifest))
+        conditions = api.patch.call_args.args[3][-1]["value"]["conditions"]
+        return [each["message"] for each in conditions if each["type"] == "Stalled"]
+
+    assert (stalls(), api.create.call_count) == (["cannot create the Trial study-0: etcd is full"], 1)
+    api.create.side_effect = create
+    assert (stalls(), [each.name for each in study.trials.values()]) == ([], ["study-0"])
 
 
 def test_long_text_is_not_kept_among_the_recent_points(world):

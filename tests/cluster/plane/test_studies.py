@@ -119,6 +119,22 @@ def test_a_study_is_suspended_resumed_and_cancelled_with_its_jobs(kube, kubelet,
     pod_of(kube, "s-1")
 
 
+@pytest.mark.parametrize(
+    ("job", "labels", "retain"),
+    [(pytorch_job(), {}, True), (batch_job(), QUEUED, False), (batch_job(), {}, False)],
+    ids=["ours", "queued", "plain"],
+)
+def test_a_forced_cancel_cuts_short_the_grace_period_of_a_plain_one(kube, kubelet, job, labels, retain):
+    make_queue(kube, {"any": 1})
+    kube.create(experiment(job=job, labels=labels, template={"retain": retain}))
+    pod = pod_of(kube, "s-0")
+    with kubelet.silent_on(pod):
+        order(kube, cancel="true")
+        kube.wait("Pod", pod, lambda it: "activeDeadlineSeconds" in it["spec"] or "deletionTimestamp" in it["metadata"])
+        kube.shunter("cancel", "--backend=kubernetes", "--force", "--no-wait", "s")
+        kube.wait("Pod", pod, lambda it: it["metadata"].get("deletionGracePeriodSeconds") == 1, seconds=25)
+
+
 def test_early_stopping_frees_the_room_of_a_trial_while_it_runs(kube, kubelet):
     make_queue(kube, {"any": 1})
     settings = [{"name": "min_trials_required", "value": "1"}, {"name": "start_step", "value": "2"}]

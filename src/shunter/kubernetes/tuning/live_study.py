@@ -93,6 +93,10 @@ class LiveStudy:
     def order_for(self, trial: Trial) -> Order:
         return "cancel" if is_cancelled(self.manifest) else self.progress.order_for(trial)
 
+    @property
+    def is_forced(self) -> bool:
+        return annotations_of(self.manifest).get(orders.CANCEL) == "force"
+
     def job_was(self, refused: str) -> None:
         self.progress.job_was(refused, time.time())
 
@@ -114,7 +118,7 @@ class LiveStudy:
 
     async def step(self, manifest: Object) -> float | None:
         """Returns how soon it needs another, though nothing changes."""
-        was, self.manifest = (self.progress.status, is_cancelled(self.manifest)), manifest
+        was, self.manifest = self._orders(), manifest
         self._clear_away()
         self._obey(time.time())
         stall = self._unreadable
@@ -124,7 +128,7 @@ class LiveStudy:
         except StalledError as error:
             stall = error.reason
         finally:
-            if was != (self.progress.status, is_cancelled(manifest)) or self._stored != self._essence():
+            if was != self._orders() or self._stored != self._essence():
                 for each in self.trials.values():
                     each.wake()
         pause = await self._keep_status(stall or next((t.stall for t in self.trials.values() if t.stall), None))
@@ -197,14 +201,17 @@ class LiveStudy:
             head = intake.head_of(await self._setting.api.create(names.TRIAL, body))
         except ApiError as error:
             exists = error.reason in ("AlreadyExists", OUTCOME_UNKNOWN)
+            stall = StalledError("TrialNotCreated", f"cannot create the Trial {trial.name}: {error}")
             if not (exists or error.is_refusal or error.status == 404):
-                raise
+                raise stall from None
             self._unmade = None
             self._rebuild(each for each in self.progress.trials.values() if each.number != trial.number)
             self.progress.next_number = trial.number
             if not exists:
-                raise StalledError("TrialNotCreated", f"cannot create the Trial {trial.name}: {error}") from None
+                raise stall from None
             await self._adopt(trial.name)
+            if error.reason == OUTCOME_UNKNOWN and self.progress.next_number == trial.number:
+                raise stall from None
         else:
             self._unmade = None
             self._enliven(Stored(trial, head, None)).may_have_a_job = False
@@ -249,6 +256,9 @@ class LiveStudy:
             self._tell("Extended", "it has room for more trials, and goes on")
         self._stored, self._stall, self._told_end, self.settled = essence, stall, end, is_settled
         return None
+
+    def _orders(self) -> object:
+        return self.progress.status, annotations_of(self.manifest).get(orders.CANCEL)
 
     def _essence(self) -> object:
         """What its Trials do not tell."""

@@ -9,8 +9,8 @@ from typing import Protocol
 from msgspec import json
 from msgspec.structs import replace
 
-from shunter.kubernetes.pods import has_ended
-from shunter.kubernetes.queued.progress import describe_failure, exit_code_of, is_leaving
+from shunter.kubernetes.pods import POD, has_ended
+from shunter.kubernetes.queued.progress import describe_failure, exit_code_of, is_leaving, is_live
 from shunter.kubernetes.tuning import containers
 from shunter.kubernetes.tuning.cursor import Cursor
 from shunter.kubernetes.tuning.endings import GRACE_SECONDS, Ending, Vigil
@@ -25,7 +25,7 @@ from shunter.manifests.tuning.template import TrialTemplate, render
 from shunter.model.errors import InvalidInputError, NotFoundError
 from shunter.model.state import JobState
 from shunter.model.study import COLLECTOR_PATIENCE_SECONDS
-from shunter.model.trials import Point, Trial
+from shunter.model.trials import Point, Trial, TrialState
 from shunter.model.views import Reason
 from shunter.model.workloads import Object
 from shunter.telemetry.study_spans import trial_context
@@ -46,6 +46,10 @@ class Parent(Protocol):
     progress: Progress
     template: TrialTemplate
     kind: JobKind
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether it was cancelled with no grace period."""
 
     def order_for(self, trial: Trial) -> Order: ...
 
@@ -130,10 +134,21 @@ class LiveTrial:
                 self._parent.changed()
             due = None if self.done else await self._store()
         if self.store.trial.state.finished and not self.done:
-            await self.job.refresh()
-            self.done = await self.job.tidy(time.time()) or self.done  # It may have been abandoned meanwhile.
+            self.done = await self._tidy(time.time()) or self.done  # It may have been abandoned meanwhile.
             return None if self.done else _LOOK_SECONDS
         return min(filter(None, (pause, due)), default=None)
+
+    async def _tidy(self, now: float) -> bool:
+        """A cancelled trial lasts as long as its pods, since `--force` may yet cut their grace period short."""
+        force = self._parent.is_forced
+        await self.job.refresh()
+        is_tidy = await self.job.tidy(now, force)
+        left = [pod for pod in self.pods.values() if is_live(pod, now)]
+        for metadata in (pod["metadata"] for pod in left if force):
+            if metadata.get("deletionGracePeriodSeconds", 0) > 1:
+                place = metadata["namespace"], metadata["name"]
+                await self._setting.api.delete(POD, *place, uid=metadata["uid"], grace_seconds=1)
+        return is_tidy and (not left or self.trial.state is not TrialState.CANCELLED or self.job.is_overdue(now))
 
     async def _store(self) -> float | None:
         trial, had_ended = self.trial, self.store.trial.state.finished

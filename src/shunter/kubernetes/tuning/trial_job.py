@@ -142,18 +142,24 @@ class TrialJob:
             flag = with_value({}, framework.suspend_path, wanted)
             await self._patch({"metadata": {"annotations": {_SUSPENDED_WITH_STUDY: mark}}} | flag)
 
-    async def tidy(self, now: float) -> bool:
+    def is_overdue(self, now: float) -> bool:
+        """It has had long enough to stop since it was first tidied."""
+        return now >= (self._stopping_since or now) + _STOPPING_SECONDS
+
+    async def tidy(self, now: float, force: bool) -> bool:
         """Once its trial has ended. Returns whether it holds no room any more, and is deleted unless it is retained."""
         job, framework, retain = self.manifest, self._kind.framework, self._template.retain
+        self._stopping_since = self._stopping_since or now
         if job is None or self.gone or "deletionTimestamp" in job["metadata"]:
             return True
-        self._stopping_since = self._stopping_since or now
         is_over = self._kinds.is_over(self._kind, job)
         if tracked := self._kinds.tracked(self._kind, job):
-            if not (is_over or tracked.status.state.finished or names.CANCEL in annotations_of(job)):
-                await self._patch({"metadata": {"annotations": {names.CANCEL: "true"}}})
+            order = "force" if force else "true"
+            is_ordered = annotations_of(job).get(names.CANCEL) in (order, "force")
+            if not (is_over or tracked.status.state.finished or is_ordered):
+                await self._patch({"metadata": {"annotations": {names.CANCEL: order}}})
             is_told = tracked.status.state.finished and not tracked.untold
-            if retain or not (is_told or now >= self._stopping_since + _STOPPING_SECONDS):
+            if retain or not (is_told or self.is_overdue(now)):
                 return retain
         elif retain and (is_over or self.ending()):
             return True
