@@ -2,6 +2,8 @@
 
 import asyncio
 import builtins
+import socket
+import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
@@ -31,19 +33,28 @@ def whole(manifest: Object) -> Object:
     return manifest
 
 
+def _socket_that_dies_with_us(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Or else the kernel would deliver the last writes of a leader that was cut off, long after it had exited."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    return made
+
+
 class Api:
     """After a 429, a 5xx or a broken connection it tries again for a bounded time, and then raises ApiError."""
 
     def __init__(self, access: Access, session: aiohttp.ClientSession) -> None:
         self._access, self._session = access, session
         self.server, self.namespace = access.server, access.namespace
+        self.before_write: Callable[[], None] = lambda: None
+        """Called before each try of a write."""
 
     @classmethod
     @asynccontextmanager
     async def connect(cls, kubeconfig: str | None = None, context: str | None = None) -> AsyncIterator["Api"]:
         access = find_access(kubeconfig, context)
         # Each watch holds a connection, so a limit on them could starve the writes.
-        connector = aiohttp.TCPConnector(ssl=access.tls, limit=0)
+        connector = aiohttp.TCPConnector(ssl=access.tls, limit=0, socket_factory=_socket_that_dies_with_us)
         async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
             yield cls(access, session)
 
@@ -162,6 +173,8 @@ class Api:
         while True:
             if access.credentials.stale:
                 await asyncio.to_thread(access.credentials.refresh)
+            if call.method != "GET":
+                self.before_write()
             try:
                 response = await self._session.request(
                     call.method,

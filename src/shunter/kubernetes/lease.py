@@ -30,11 +30,12 @@ _log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def leadership(options: Options, identity: str, on_lost: Callable[[], None]) -> AsyncIterator[None]:
+async def leadership(options: Options, identity: str, on_lost: Callable[[], None]) -> AsyncIterator[Callable[[], None]]:
     """Waits for the Lease, and gives it up on the way out, so nothing may write after that.
 
-    A thread renews it, so that a busy event loop does not lose it. `on_lost` is called once, on another thread, a
-    third of the duration before anyone may take over.
+    A thread renews it, so that a busy event loop does not lose it. `on_lost` is called on another thread, a third of
+    the duration before anyone may take over. A process that was frozen may act before that thread runs again, so this
+    gives a check to make before each write, which calls `on_lost` too.
     """
     seconds = parse_duration(os.environ.get(_VARIABLE) or _SECONDS, _VARIABLE)
     if fault := namespace_fault(options.system_namespace):
@@ -45,9 +46,14 @@ async def leadership(options: Options, identity: str, on_lost: Callable[[], None
     callbacks = lambda: loop.call_soon_threadsafe(won.set), on_lost
     thread = threading.Thread(target=elector.run, args=callbacks, name="lease", daemon=True)
     thread.start()
+
+    def check() -> None:
+        if not elector.leads:
+            on_lost()
+
     try:
         await won.wait()
-        yield
+        yield check
     finally:
         elector.stop.set()
         await asyncio.to_thread(thread.join, seconds * _REQUEST_PART)
@@ -64,6 +70,10 @@ class _Elector:
         self._seen_at = 0.0
         self._said = ""
 
+    @property
+    def leads(self) -> bool:
+        return time.monotonic() < self._deadline
+
     def run(self, on_won: Callable[[], object], on_lost: Callable[[], None]) -> None:
         with self._api:
             while not self._claim() and not self.stop.wait(self._seconds * _STANDBY_PART):
@@ -73,10 +83,10 @@ class _Elector:
                 threading.Thread(target=self._guard, args=(on_lost,), name="lease guard", daemon=True).start()
                 on_won()
             while not self.stop.wait(self._seconds * _RENEWAL_PART):
-                if self._lost.is_set() or time.monotonic() >= self._deadline:
+                if self._lost.is_set() or not self.leads:
                     return
                 self._claim()
-            if time.monotonic() < self._deadline:
+            if self.leads:
                 self._release()
 
     def _guard(self, on_lost: Callable[[], None]) -> None:

@@ -95,7 +95,9 @@ class _Operator:
 
     async def _lead(self, api: Api, sidecar: Sidecar) -> None:
         options, identity = self._options, f"{socket.gethostname()}_{os.urandom(4).hex()}"
-        async with leadership(options, identity, _exit_at_once) if options.leader_elect else contextlib.nullcontext():
+        async with contextlib.AsyncExitStack() as lease:
+            if options.leader_elect:
+                api.before_write = await lease.enter_async_context(leadership(options, identity, _exit_at_once))
             self._leader = Leader(api, options, self._metrics, sidecar)
             await self._leader.run(self._started)
 

@@ -1,12 +1,16 @@
 import asyncio
 import contextlib
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from shunter.kubernetes.api import Api
+from shunter.kubernetes.install.kinds import CONFIG_MAP
 from shunter.kubernetes.lease import leadership
 from shunter.kubernetes.options import Options
-from tests.cluster.clients import Relay, in_a_loop, running, until
+from tests.cluster.clients import Relay, config_map, in_a_loop, running, until
 from tests.cluster.harness import wait_until
 
 
@@ -66,6 +70,21 @@ async def test_it_is_renewed_while_the_loop_is_busy_and_lost_once_another_holds_
         kube.patch("Lease", "shunter", {"spec": {"holderIdentity": "usurper"}})
         await until(lambda: "a lost" in story)
     assert spec_of(kube)["holderIdentity"] == "usurper"
+
+
+@in_a_loop
+async def test_a_leader_that_thaws_past_its_lease_is_stopped_before_its_first_write(kube, monkeypatch):
+    def stop():
+        if threading.current_thread() is threading.main_thread():
+            raise InterruptedError
+
+    options = Options(kubeconfig=str(kube.kubeconfig), system_namespace=kube.namespace)
+    async with Api.connect(options.kubeconfig) as api, leadership(options, "a", stop) as api.before_write:
+        await api.create(CONFIG_MAP, config_map("before"))
+        monkeypatch.setattr("shunter.kubernetes.lease.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 15))
+        with pytest.raises(InterruptedError):
+            await api.create(CONFIG_MAP, config_map("after"))
+    assert kube.get("ConfigMap", "before") and not kube.get("ConfigMap", "after")
 
 
 @in_a_loop
