@@ -143,4 +143,7 @@ def as_refusal(error: ApiError) -> ShunterError:
         return ConflictError(str(error))
     if denied or error.status in (400, 413, 422):
         return InvalidInputError(denied[1] if denied else str(error))
+    if unasked := re.search(r'failed calling webhook "[\w-]+\.shunter\.[^"]*".*', str(error)):
+        advice = "Shunter's operator does not answer, so nothing was changed; run `shunter doctor --backend kubernetes`"
+        return ApiError(f"{advice} ({unasked[0]})", error.status, error.reason)
     return error
