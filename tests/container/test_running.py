@@ -55,12 +55,22 @@ def test_a_user_who_is_not_root_owns_what_their_job_writes(engine):
             theirs("run", "--name", "a", "--volume", ".:/out", "--", "python", "-c", script, **user)
             assert json.loads(theirs("status", "a", "-o", "json", **user).stdout)["metrics"] == {"loss": 1}
             assert (Path(folder, "model").read_text(), Path(folder, "model").stat().st_uid) == ("guest", 4321)
+            assert str(group) in theirs("run", "--", "id", "-G", **user).stdout.split()
             assert (
                 "join the group that owns it"
                 in theirs("run", "--", "true", code=1, **user | {"extra_groups": []}).stderr
             )
         finally:
             theirs("daemon", "stop", **user)
+
+
+def test_a_named_volume_is_the_engines_if_it_has_one_and_else_a_folder(shunter, engine):
+    engine.api.create_volume("theirs")
+    volumes = "--volume", "theirs:/a", "--volume", "ours:/b"
+    shunter("run", *volumes, "--", "sh", "-c", "echo 1 > /a/file; echo 2 > /b/file")
+    assert shunter("run", *volumes, "--", "cat", "/a/file", "/b/file").stdout == "1\n2\n"
+    assert [each.name for each in (shunter.home / "volumes" / shunter.namespace).iterdir()] == ["ours"]
+    engine.api.remove_volume("theirs")
 
 
 def test_a_container_that_outgrows_its_memory_says_so(shunter):
@@ -97,6 +107,22 @@ def test_pytorch_reduces_across_containers(config):
     config.volumes = [f"{sysconfig.get_path('platlib')}:/opt/packages:ro"]
     trainer = CustomTrainer(func=reduce, image=TORCH, num_nodes=2)
     assert "sum 3 a-node-0-0 a-node-0-0.a" in output_of(TrainerClient(config), trainer, options.Name("a"), runtime=None)
+
+
+def test_the_nodes_of_a_job_with_the_longest_name_find_each_other(shunter):
+    script = """if True:
+        import os, socket, time
+        if os.environ["RANK"] == "0":
+            peer, (address, _) = socket.create_server(("", 5000)).accept()
+            print(socket.gethostname(), socket.gethostbyname(socket.gethostbyaddr(address)[0]) == address)
+        else:
+            leader = socket.socket()
+            while leader.connect_ex((os.environ["MASTER_ADDR"], 5000)):
+                time.sleep(0.05)
+            leader.recv(1)
+    """
+    ran = shunter("run", "--name", "n" * 63, "--nodes", "2", "--", "python", "-c", script)
+    assert ran.stdout == f"[node-0] {'n' * 54}-node-0-0 True\n"
 
 
 def test_packages_are_installed_once_by_the_images_python(config, tmp_path):

@@ -13,7 +13,7 @@ class Mount(Struct, frozen=True):
     target: str
     read_only: bool = False
     kind: Literal["path", "folder", "volume", "memory"] = "path"
-    """A path must exist, a folder is made if it does not, and a volume is one of the engine's, by its name."""
+    """A path must exist, a folder is made if it does not, and a volume has only a name."""
 
 
 class Containment(Struct, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from shunter.local.engine.mounting import reached
 from shunter.model import views
 from shunter.model.containment import PULL_POLICIES, Containment, Mount, PullPolicy
 from shunter.model.errors import InvalidInputError
@@ -91,10 +92,9 @@ def _mount(text: str) -> Mount:
     source, target, read_only = parts[1], os.path.normpath(parts[2]), parts[3] == "ro"
     if re.fullmatch(r"[A-Za-z0-9][\w.-]+", source, re.ASCII) and not os.path.exists(source):
         return Mount(source, target, read_only, "volume")
-    path = os.path.abspath(os.path.expanduser(source))
-    if not os.path.exists(path):
-        raise InvalidInputError(f"cannot mount {path} at {target}: it does not exist; make it first")
-    return Mount(path, target, read_only)
+    mount = Mount(os.path.abspath(os.path.expanduser(source)), target, read_only)
+    reached(mount)  # Its links are followed anew at each start.
+    return mount
 
 
 def _check_unicode(texts: Sequence[str]) -> None:

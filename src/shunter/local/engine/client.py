@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from shunter.model.errors import InvalidInputError, UnavailableError
+from shunter.model.optional import needs_extra
 
 try:
     import docker as docker
 except ImportError:
-    raise UnavailableError(
-        "the container backend needs more packages; run `pip install 'shunter[container]'`"
-    ) from None
+    raise UnavailableError(needs_extra("the container backend", "container")) from None
 
 _SCHEME = "unix://"
 _ANSWER_SECONDS = 120
@@ -20,7 +19,7 @@ _HOW_TO_START = "start Docker, or run `systemctl --user start podman.socket`, or
 
 
 def find_engine(host: str | None, runtime: str | None) -> str:
-    """The address of the one that is named, or else of the first that has a socket in a usual place."""
+    """The address of the one that is named, or else of the first in a usual place that the user may use."""
     if runtime not in (None, "docker", "podman"):
         raise InvalidInputError(f"container_runtime must be 'docker' or 'podman', not {runtime!r}")
     names = {"docker": ["DOCKER_HOST"], "podman": ["CONTAINER_HOST"], None: ["DOCKER_HOST", "CONTAINER_HOST"]}
@@ -36,9 +35,8 @@ def find_engine(host: str | None, runtime: str | None) -> str:
         "docker": ["/var/run/docker.sock", f"{own}/docker.sock", os.path.expanduser("~/.docker/run/docker.sock")],
         "podman": [f"{own}/podman/podman.sock", "/run/podman/podman.sock"],
     }
-    for path in usual[runtime] if runtime else [*usual["docker"], *usual["podman"]]:
-        if os.path.exists(path):
-            return _SCHEME + path
+    if found := list(filter(os.path.exists, usual[runtime] if runtime else [*usual["docker"], *usual["podman"]])):
+        return _SCHEME + min(found, key=_is_closed)
     raise UnavailableError(f"no container engine was found; {_HOW_TO_START}")
 
 
@@ -47,9 +45,17 @@ def connect(engine: str) -> Any:
         return docker.APIClient(engine, version="auto", timeout=_ANSWER_SECONDS)
     except docker.errors.DockerException:
         path = engine.removeprefix(_SCHEME)
-        if os.path.exists(path) and not os.access(path, os.W_OK):
+        if _is_closed(path):
             raise UnavailableError(f"you may not use {path}; join the group that owns it, or use Podman") from None
         raise UnavailableError(f"no container engine answers at {engine}; {_HOW_TO_START}") from None
+
+
+def _is_closed(socket: str) -> bool:
+    try:
+        os.stat(socket)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return not os.access(socket, os.W_OK)
 
 
 @contextlib.contextmanager

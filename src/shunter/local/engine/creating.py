@@ -1,19 +1,20 @@
 """Turns a step's plan into the engine's own terms."""
 
+import contextlib
 import getpass
 import json
 import os
 from typing import Any
 
+from shunter.local.engine import mounting
 from shunter.local.engine.client import docker
-from shunter.local.engine.plan import PYTHON, START, Container, Plan
+from shunter.local.engine.plan import LONGEST_LABEL, PYTHON, START, Container, Plan
 from shunter.local.engine.sweep import ATTEMPT_LABEL, JOB_LABEL, STEP_LABEL
 from shunter.model.containment import Mount
 from shunter.model.errors import InvalidInputError, UnavailableError
 
 _CPU_PERIOD_MICROSECONDS = 100_000
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_LONGEST_HOST_NAME = 63
 
 
 def join_network(api: Any, plan: Plan) -> bool:
@@ -47,14 +48,18 @@ def create(api: Any, plan: Plan, container: Container, *, has_network: bool) -> 
     if container.processes:
         launcher = [PYTHON, START, "through", "shunter.injob.contained"]
         command = [*launcher, str(plan.grace_seconds), json.dumps(container.processes), *command]
+    asked = (_own_unless_the_engines(api, plan, each) for each in container.mounts)
+    mounts = mounting.prepare(asked, container.directory or image.get("WorkingDir") or "/", image.get("Volumes") or ())
     host = api.create_host_config(
         init=not container.processes,
-        mounts=list(map(_mount, {each.target: each for each in container.mounts}.values())),
+        mounts=list(map(_mount, mounts)),
+        group_add=[str(each) for each in os.getgroups()] if uid else None,
         network_mode=site.network if has_network else "bridge",
         extra_hosts=None if has_network else dict.fromkeys(plan.host_names[1:], "127.0.0.1"),
         port_bindings={port: ("127.0.0.1", port) for port in plan.ports},
         shm_size=plan.shared_memory_bytes or None,
-        security_opt=["label=disable"],  # SELinux would refuse every mount that was not relabelled.
+        # SELinux would refuse every mount that was not relabelled, and an image may hold a program that is setuid root.
+        security_opt=["label=disable", *["no-new-privileges"] * bool(uid)],
         log_config={"Type": "none"} if site.auto_remove and not is_podman else None,
         **_limits(container, is_podman),
     )
@@ -67,7 +72,7 @@ def create(api: Any, plan: Plan, container: Container, *, has_network: bool) -> 
         command=command[1:],
         environment=_environment(container, image, uid),
         working_dir=container.directory or None,
-        hostname=plan.host_names[0][:_LONGEST_HOST_NAME],
+        hostname=plan.host_names[0][:LONGEST_LABEL],
         user=f"{uid}:{gid}",
         labels=labels,
         ports=list(plan.ports),
@@ -121,13 +126,18 @@ def _limits(container: Container, is_podman: bool) -> dict[str, Any]:
     return limits
 
 
+def _own_unless_the_engines(api: Any, plan: Plan, mount: Mount) -> Mount:
+    """A volume that the engine made would be root's, and its volumes are common to all its users."""
+    if mount.kind != "volume":
+        return mount
+    if not plan.is_shared:
+        with contextlib.suppress(docker.errors.NotFound):
+            api.inspect_volume(mount.source)
+            return mount
+    return Mount(os.path.join(plan.claims, mount.source), mount.target, mount.read_only, "folder")
+
+
 def _mount(mount: Mount) -> Any:
     if mount.kind == "memory":
         return docker.types.Mount(mount.target, None, "tmpfs")
-    if mount.kind == "volume":
-        return docker.types.Mount(mount.target, mount.source, "volume", mount.read_only)
-    if mount.kind == "folder":
-        os.makedirs(mount.source, exist_ok=True)
-    elif not os.path.exists(mount.source):
-        raise InvalidInputError(f"cannot mount {mount.source} at {mount.target}: it does not exist; make it first")
-    return docker.types.Mount(mount.target, os.path.realpath(mount.source), "bind", mount.read_only)
+    return docker.types.Mount(mount.target, mount.source, "bind" if mount.kind == "path" else "volume", mount.read_only)

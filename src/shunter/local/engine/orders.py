@@ -14,20 +14,21 @@ from shunter.frameworks.variables import Process
 from shunter.injob import places, variables
 from shunter.injob.pod.beside import first_file
 from shunter.local import errands
-from shunter.local.engine.plan import INJOB, LIBRARY, PYTHON, START, Container, Plan, Site
+from shunter.local.engine.plan import INJOB, LIBRARY, LONGEST_LABEL, PYTHON, START, Container, Plan, Site
 from shunter.local.home import open_private
 from shunter.local.orders import Orders, surroundings_of
 from shunter.local.supervisor import protocol
 from shunter.local.users import open_plain
 from shunter.model.containment import Containment, Mount
 from shunter.model.errors import ShunterError
-from shunter.model.job import SETUP_STEP, Replica, leading_step
+from shunter.model.job import SETUP_STEP, Job, Replica, leading_step
 from shunter.model.resources import Assignment
 
 if TYPE_CHECKING:
     from shunter.local.engine.pods import Pods
 
 _PORT = 29500
+_NAME_IN_NETWORK = 16
 _FUNCTION = "/shunter/function"
 _ENVIRONMENTS, _SETUP = "/shunter/environments", "/shunter/setup"
 _ENVIRONMENT = f"{_SETUP}/environment"
@@ -81,7 +82,7 @@ class ContainerOrders(Orders):
             ours[variables.FUNCTION_FILE] = _FUNCTION
             mounts.append(Mount(function, _FUNCTION, read_only=True))
         env = self._defaults(replica, assignment) | program.env
-        told, leader = find_runtime(job.runtime).variables, f"{job.name}-{job.roles[0].name}-0-0.{job.name}"
+        told, leader = find_runtime(job.runtime).variables, f"{_host_name(job, job.roles[0].name, 0)}.{job.name}"
         everyone = [
             {name: program.env.get(name, value) for name, value in told(process).items()}
             for rank in range(1 if program.own_launcher else replica.role.processes)
@@ -102,7 +103,7 @@ class ContainerOrders(Orders):
             memory_bytes=replica.role.resources.memory_bytes,
             cards=assignment.cards,
         )
-        host = f"{job.name}-{replica.role.name}-0-{replica.node_rank}"
+        host = _host_name(job, replica.role.name, replica.node_rank)
         return self._order(replica.step, containers=[container], host_names=[host, f"{host}.{job.name}"])
 
     def _container(self, replica: Replica, assignment: Assignment) -> dict[str, Any]:
@@ -135,7 +136,7 @@ class ContainerOrders(Orders):
             uid=job.uid,
             attempt=self._launch.status.attempt,
             step=step,
-            network=f"shunter-{job.name}-{job.uid[:8]}",
+            network=f"shunter-{job.name[:_NAME_IN_NETWORK]}-{job.uid[:8]}",
             lock=str(self._folder.path / "network.lock"),
             scratch=str(self._file(step, ".scratch")),
             auto_remove=asked.auto_remove,
@@ -147,6 +148,8 @@ class ContainerOrders(Orders):
             job=job.name,
             stem=str(self._file(step)),
             grace_seconds=job.grace_seconds,
+            claims=str(self._home.volumes / job.namespace),
+            is_shared=self._home.shared,
             is_alone=job.replica_count == 1 or step == SETUP_STEP,
             leader=str(self._file(leader)) if step != leader and leader in self._launch.steps else "",
             ports=asked.ports if step == leader else (),
@@ -198,3 +201,9 @@ class ContainerOrders(Orders):
 
     def _fetched(self) -> dict[str, str]:
         return {each.part: places.USUAL[each.part] for each in self._submission.downloads}
+
+
+def _host_name(job: Job, role: str, rank: int) -> str:
+    """The network is the job's own, so a name that is cut is still unique."""
+    ending = f"-{role}-0-{rank}"
+    return job.name[: LONGEST_LABEL - len(ending)] + ending

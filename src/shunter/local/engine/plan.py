@@ -9,6 +9,8 @@ INJOB = f"{LIBRARY}/shunter/injob"
 START = f"{INJOB}/start.py"
 PYTHON = "python3"
 """More images have this name than `python`."""
+LONGEST_LABEL = 63
+"""Of a name in DNS. The engine answers with a container's own name, too."""
 
 
 class Site(Struct, frozen=True, kw_only=True):
@@ -53,6 +55,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     downloads: list[tuple[Download, str]] = []
     """Each with the link to make."""
     download_cache: str = ""
+    claims: str = ""
+    """The folder of the user's named volumes."""
+    is_shared: bool = False
     containers: list[Container] = []
     """One after another."""
     host_names: list[str] = []

@@ -31,7 +31,11 @@ def main(arguments: list[str]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     plan = errands.take(arguments[0], Plan)
     with errands.failing_in_one_line():
-        step = _Step(plan, connect(plan.site.engine))
+        try:
+            step = _Step(plan, connect(plan.site.engine))
+        except UnavailableError:
+            os.unlink(plan.stem + protocol.SWEEP)  # Nothing was made, and a sweep would only fail in the same words.
+            raise
         threading.Thread(target=step.pass_on_stop, daemon=True).start()
         try:
             exit_code = step.run()
