@@ -59,7 +59,8 @@ class LineReader:
         written = from_rfc_3339(stamp)
         at, text = time_or(written, now), line if written is None else line[len(stamp) + 1 :]
         if self._is_json:
-            yield from self._json_points(_json_object(text), at)
+            for piece in text.split("\r"):
+                yield from self._json_points(_json_object(piece), at)
             return
         for name, value in self._filters.pairs(line) if self._filters else self._text_pairs(text):
             if name in self._wanted:
@@ -107,6 +108,7 @@ def _decoded(line: bytes) -> str:
 
 
 def _json_object(line: str) -> dict[str, object]:
+    line = line.rstrip().removesuffix(",")
     try:
         record = json.loads(line, parse_int=float)  # Unlike msgspec, it takes the NaN that Python writes.
     except (ValueError, RecursionError):

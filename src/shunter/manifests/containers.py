@@ -77,6 +77,8 @@ def read_share(spec: Field) -> CardShare | None:
 def check_container(container: Field, seen: set[str]) -> str:
     container.allow(_KEYS)
     name = container["name"].required().text()
+    if container["name"].value == "":
+        container["name"].error("is required")
     check_unique(container["name"], name, seen)
     for key in container.names():
         if key in ("image", "workingDir"):

@@ -1,0 +1,232 @@
+"""The table of limits says what the code does, and the readers accept what is at a limit and refuse what is past it."""
+
+import json
+import re
+import tracemalloc
+from importlib import import_module
+
+import pytest
+import yaml
+
+from shunter.cli.parameters import parse_parameter
+from shunter.collecting.filters import check_filter
+from shunter.kubernetes.webhooks.experiments import as_clients_expect
+from shunter.manifests.objects import read_object
+from shunter.manifests.processes.programs import Expander
+from shunter.manifests.reading import read_manifests
+from shunter.manifests.sharing.registration import read_cards
+from shunter.manifests.tuning.gjson import compile_path
+from shunter.manifests.tuning.study import study_in
+from shunter.model import units
+from shunter.model.errors import InvalidInputError
+from shunter.model.sizes import size_of
+from tests.harness import ROOT
+from tests.manifests.training_jobs import group, manifest
+from tests.manifests.trainjob.builders import patch, runtime, train_job
+from tests.manifests.tuning.samples import EXPERIMENT, FROM_CONFIG_MAP, config_map
+
+CONSTANTS = {
+    "A file of manifests": "manifests.finding.LARGEST_BYTES",
+    "Values in the files": "manifests.documents.MOST_VALUES",
+    "Nesting": "model.sizes.DEEPEST",
+    "One object": "model.sizes.MOST_OBJECT_VALUES MOST_OBJECT_LETTERS",
+    "Replicas": "model.job.MOST_REPLICAS",
+    "Processes": "model.submission.MOST_PROCESSES",
+    "Values in all the pods": "manifests.pods.MOST_VALUES_OF_PODS",
+    "A job's text": "server.bodies.MOST_LETTERS_OVER_REPLICAS",
+    "What a container's": "manifests.processes.programs.MOST_EXPANDED",
+    "Entries in each": "manifests.training.trainjob.patches.MOST_PATCHES",
+    "A quantity": "model.units._LARGEST",
+    "A duration": "model.units._LONGEST_SECONDS",
+    "A shipped function": "model.submission.MAX_FUNCTION_BYTES",
+    "A request to the daemon": "server.bodies.LARGEST_BODY MOST_BODY_VALUES",
+    "Jobs and studies": "server.bodies.MOST_APPLIED",
+    "CPU time": "local.shared.rehearsal.READING_SECONDS SECONDS_FOR_EACH_JOB",
+    "Trials": "tuning.checks.MOST_TRIALS _MOST_PARALLEL",
+    "Parameters": "tuning.checks._MOST_PARAMETERS",
+    "Values of a choice": "tuning.space_checks._MOST_CHOICES _LONGEST_CHOICE",
+    "One `--param`": "cli.parameters._LONGEST",
+    "What a trial's": "model.sizes.MOST_OBJECT_LETTERS",
+    "An Experiment's": "manifests.tuning.trial_template.MOST_DECLARED",
+    "A success": "manifests.tuning.gjson._LONGEST _MOST_STEPS",
+    "Metrics that": "tuning.checks._MOST_METRICS",
+    "Filters": "tuning.checks.MOST_FILTERS collecting.filters.LONGEST_FILTER _LARGEST_PROGRAM",
+    "One `shunter.report`": "injob.journal.LONGEST_LINE injob.marks._LONGEST_RECORD_BYTES",
+    "An attempt's reports": "injob.journal.LARGEST_FILE",
+    "Reports of a pod": "injob.marks._REPORTS_AT_ONCE _REPORTS_A_SECOND",
+    "Metrics whose": "telemetry.inside._MOST_LATEST_METRICS",
+    "Points in": "server.wire.POINTS_IN_A_PAGE",
+    "A report to the DB": "server.db_manager.service.MOST_MESSAGE_BYTES _MOST_RECORDS",
+    "Event files": "collecting.events._MOST_FILES",
+    "One event": "collecting.events._LONGEST_RECORD",
+    "A Prometheus page": "collecting.exposition._MOST_BYTES _LONGEST_LINE",
+    "A line of a log": "sdk.lines._LONGEST_LINE",
+    "A step's log": "local.supervisor.protocol.USUAL_LOG_LIMIT",
+    "A review": "kubernetes.webhooks.server._LARGEST_REVIEW_BYTES _LARGEST_LIST_BYTES",
+    "A request to the extender": "kubernetes.extender.routes._LARGEST_FILTER_BYTES _LARGEST_BIND_BYTES",
+    "Cards": "manifests.sharing.registration._MOST_CARDS",
+}
+"""By the start of a row. A name with no module is in that of the name before it."""
+UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "days": 86400, "ms": 0.001}
+
+
+def values_of(names):
+    module = ""
+    for path, _, name in (each.rpartition(".") for each in names.split()):
+        module = path or module
+        yield getattr(import_module(f"shunter.{module}"), name)
+
+
+def test_the_table_gives_the_constants():
+    rows = re.findall(r"(?m)^\| (.*?) \| (.*?) \|", (ROOT / "docs/limits.md").read_text())[1:]
+    for (what, limit), (start, names) in zip(rows, CONSTANTS.items(), strict=True):
+        figures = re.findall(r"(\d[\d,]*) ?(\w*)", limit)
+        assert what.startswith(start)
+        assert [int(digits.replace(",", "")) * UNITS.get(unit, 1) for digits, unit in figures] == [*values_of(names)]
+
+
+def read(*objects):
+    return read_manifests([("q", json.dumps(objects).encode())])
+
+
+def namespace(**metadata):
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "a", **metadata}}
+
+
+def with_values(count):
+    return namespace(finalizers=[0] * (count - 6))
+
+
+def nested(depth):
+    return namespace(finalizers=json.loads("[" * (depth - 1) + "]" * (depth - 1)))
+
+
+def served(body):
+    read_object(body, lambda root: None)
+
+
+def aliased(count):
+    """Each document has 10,000 values, counting keys."""
+    items = f"[&a [{'0,' * 98}], {'*a,' * 99} {'0,' * 91}]"
+    text = f"{{apiVersion: v1, kind: List, items: [], metadata: {items}, }}\n---\n"
+    return read_manifests(
+        [
+            ("q", (text * (count // 2)).encode()),
+            ("r", (text * (count - count // 2)).encode()),
+            ("s", json.dumps(namespace()).encode()),
+        ]
+    )
+
+
+def experiment(**changes):
+    """Each key is a path under `spec`, with __ for dots."""
+    body = yaml.safe_load(EXPERIMENT)
+    for path, value in changes.items():
+        *steps, last = path.split("__")
+        holder = body["spec"]
+        for step in steps:
+            holder = holder[int(step)] if step.isdecimal() else holder.setdefault(step, {})
+        holder[last] = value
+    return body
+
+
+def with_parameters(count):
+    body = experiment(
+        algorithm={"algorithmName": "grid"}, parameters__0__feasibleSpace={"min": "1", "max": "9", "step": "1"}
+    )
+    space = {"parameterType": "int", "feasibleSpace": {"min": "1", "max": "1000000"}}
+    body["spec"]["parameters"] += [{"name": f"p{each}"} | space for each in range(count - 3)]
+    return read(body)
+
+
+def filled(kibibytes):
+    body = experiment(parameters__2__feasibleSpace__list=["x" * 1024])
+    (container,) = body["spec"]["trialTemplate"]["trialSpec"]["spec"]["template"]["spec"]["containers"]
+    container["args"] = ["${trialParameters.optimizer}" * (kibibytes - 2)]
+    return read(body)
+
+
+def with_filters(count):
+    collector = {"collector": {"kind": "StdOut"}, "source": {"filter": {"metricsFormat": ["(a)(b)"] * count}}}
+    return read(experiment(metricsCollectorSpec=collector))
+
+
+def with_pods_of(values):
+    return read(manifest("JAXJob", {"Worker": group(10_000, args=["a"] * (values - 9))}))
+
+
+def patched(count):
+    return read(runtime(), train_job(runtime(), runtimePatches=[patch(manager=str(each)) for each in range(count)]))
+
+
+EDGES = {
+    "an object's values": (lambda count: read(with_values(count)), 100_000, "the most is 100,000"),
+    "a served object's values": (lambda count: served(with_values(count)), 100_000, "the most is 100,000"),
+    "an object's text": (
+        lambda count: read(namespace(finalizers="x" * (count - 48))),
+        3 * 2**20,
+        "more than 3 MiB of text",
+    ),
+    "a file's depth": (lambda depth: read(nested(depth - 1)), 100, "more than 100 levels"),
+    "a served object's depth": (lambda depth: served(nested(depth)), 100, "more than 100 levels"),
+    "the values of several files": (aliased, 99, "more than 1,000,000 values in all"),
+    "replicas": (lambda count: read(manifest("JAXJob", {"Worker": count})), 10_000, "to 10000"),
+    "pods": (with_pods_of, 500, "the most is 5,000,000"),
+    "patches": (patched, 100, "at most 100"),
+    "references": (lambda count: Expander({"A": "x" * 1024})("$(A)" * count), 1024, "over 1 MiB"),
+    "memory": (lambda size: units.parse_memory(size, "x"), 2**63 - 1, "not an amount"),
+    "a duration": (lambda days: units.parse_duration(f"{days}d", "x"), 3650, "not a usable duration"),
+    "trials": (lambda count: read(experiment(maxTrialCount=count)), 1_000_000, "1000000"),
+    "trials at once": (lambda count: read(experiment(parallelTrialCount=count, maxTrialCount=10**5)), 10_000, "10000"),
+    "parameters, in a vast grid": (with_parameters, 200, "200"),
+    "choices": (
+        lambda count: read(experiment(parameters__2__feasibleSpace__list=[f"v{n}" for n in range(count)])),
+        10_000,
+        "10000",
+    ),
+    "--param": (lambda count: parse_parameter("a=choice(b)".ljust(count)), 100_000, "100,000 characters"),
+    "a filled template": (filled, 3072, "more than 3 MiB"),
+    "a condition's parts": (lambda count: compile_path(".".join("a" * count)), 50, "more than 50 parts"),
+    "a condition's length": (lambda count: compile_path("a" * count), 1000, "may have 1000"),
+    "metrics": (
+        lambda count: read(experiment(objective__additionalMetricNames=[f"m{n}" for n in range(count - 1)])),
+        100,
+        "the most is 100",
+    ),
+    "filters": (with_filters, 100, "the most is 100"),
+    "a filter": (lambda count: check_filter("(a)(b)".ljust(count)), 1000, "may have 1000"),
+    "cards": (lambda count: read_cards(json.dumps([{"id": str(n)} for n in range(count)])), 1024, "more than 1024"),
+}
+
+
+@pytest.mark.parametrize(("attempt", "most", "refusal"), EDGES.values(), ids=EDGES)
+def test_at_a_limit_and_just_past_it(attempt, most, refusal):
+    attempt(most)
+    with pytest.raises(InvalidInputError, match=refusal):
+        attempt(most + 1)
+
+
+def test_aliases_in_a_template_are_refused_before_they_are_expanded():
+    levels = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(6))
+    text = f"{FROM_CONFIG_MAP}---\n{config_map('a0: &a0 ${trialParameters.a}' + chr(10) + levels)}".encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidInputError, match="more than 100,000 values, counting what each alias"):
+            read_manifests([("q", text)])
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_hopeless_experiment_is_still_shown_and_never_patched():
+    vast = experiment(parameters__2__feasibleSpace__list=[1] * 100_000)
+    assert as_clients_expect(vast) == vast
+    assert study_in(vast).space == study_in(experiment(parameters=[{"name": 1}] * 300)).space == ()
+
+
+def test_the_largest_files_of_other_projects_fit_with_room_to_spare(corpus):
+    sizes = [
+        size_of(each) for path in corpus.rglob("*.yaml") for each in yaml.load_all(path.read_bytes(), yaml.CSafeLoader)
+    ]
+    values, letters, depth = map(max, zip(*sizes, strict=True))
+    assert values < 100_000 / 3 and letters < 3 * 2**20 / 3 and depth < 100 / 2
