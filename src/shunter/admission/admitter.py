@@ -3,7 +3,6 @@
 It holds nothing that cannot be rebuilt from the catalog, the nodes, the jobs' statuses and the usage records.
 """
 
-import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -91,7 +90,7 @@ class Admitter:
         holds = status.reservation is not None or status.state.active
         if old is None and not holds:
             return
-        if old and holds and old.job is job and _stance(old.status) == _stance(status):
+        if old and holds and old.job is job and old.stands_for(status):
             return
         new = None
         if holds:
@@ -147,31 +146,22 @@ class Admitter:
 
     def next_bid(self) -> Bid | None:
         """The job to start, or to make room for, next. The caller carries that out and files the jobs again."""
-        lanes = self._sleepers.to_try()
-        if not lanes:
+        turns = self._sleepers.due()
+        if not turns:
             return None
-        first = lanes[0].queue
-        if first is lanes[-1].queue and all(lane.queue is first for lane in lanes):
-            return self._first_bid(first, lanes)
         if self._fair or self._backfill.overdue:
-            by_queue: dict[Queue, list[Lane]] = {}
-            for lane in lanes:
-                by_queue.setdefault(lane.queue, []).append(lane)
-            bids = [bid for queue, due in by_queue.items() if (bid := self._first_bid(queue, due))]
+            queues = dict.fromkeys(lane.queue for *_, lane in turns)
+            bids = [bid for queue in queues if (bid := self._first_bid(queue))]
             return self._backfill.or_overdue(winner(bids, self._fair), bids) if bids else None
         # Queues are tried by the best that they could bid, until none of the rest could win.
         best: Bid | None = None
-        untried = set(lanes)
-        turns = [(lane.must_borrow, lane.waiters[0], lane) for lane in untried]
-        heapq.heapify(turns)
-        while turns:
-            must_borrow, waiter, lane = heapq.heappop(turns)
+        tried: set[Queue] = set()
+        for must_borrow, waiter, lane in turns:
             if best and best.rank <= (must_borrow, waiter):
                 break
-            if lane in untried:
-                due = [each for each in lane.queue.lanes.values() if each in untried]
-                untried.difference_update(due)
-                if (bid := self._first_bid(lane.queue, due)) and (best is None or bid.rank < best.rank):
+            if lane.queue not in tried:
+                tried.add(lane.queue)
+                if (bid := self._first_bid(lane.queue)) and (best is None or bid.rank < best.rank):
                     best = bid
         return best
 
@@ -198,8 +188,9 @@ class Admitter:
             if (-holder.job.priority, holder.status.sequence) < waiter[:2]:
                 yield holder
 
-    def _first_bid(self, queue: Queue, lanes: list[Lane]) -> Bid | None:
-        for lane in lanes if len(lanes) == 1 else sorted(set(lanes), key=self._rank_of_first):
+    def _first_bid(self, queue: Queue) -> Bid | None:
+        lanes = list(filter(self._sleepers.is_due, queue.lanes.values()))
+        for lane in lanes if len(lanes) == 1 else sorted(lanes, key=self._rank_of_first):
             outcome = self._assessor.assess(lane, lane.waiters[0], self._now) if self._is_next(lane) else Wait()
             if isinstance(outcome, Bid):
                 return outcome
@@ -266,8 +257,3 @@ class Admitter:
         for holder, sign in ((old, -1), (new, 1)):
             if holder:
                 self._ledger.hold(key, amounts(holder), sign)
-
-
-def _stance(status: JobStatus) -> tuple[object, ...]:
-    """All of a status that bears on what the job holds."""
-    return status.attempt, status.reservation, status.stopping, len(status.given_back), id(status.plan)

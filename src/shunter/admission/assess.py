@@ -172,7 +172,7 @@ class _Reach:
         root = balance.root
         if amount <= max(0, root.quota - root.used):
             return False
-        wait.thresholds.append((root, amount))
+        wait.until_free(root, amount)
         return True
 
     def _evictable(self, balance: Balance) -> int:

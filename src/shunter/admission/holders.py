@@ -31,6 +31,17 @@ class Holder:
         """The cheapest victim sorts first: one that has not started, then the lowest priority, then the newest."""
         self.costs: Costs = costs_of(self.grant, self._replicas(), queue.account) if queue else ()
 
+    def stands_for(self, status: JobStatus) -> bool:
+        """Whether all of the status that bears on what the job holds is as it was."""
+        was = self.status
+        return (
+            status.plan is was.plan
+            and status.attempt == was.attempt
+            and status.reservation == was.reservation
+            and status.stopping == self.leaving
+            and len(status.given_back) == len(was.given_back)
+        )
+
     def _replicas(self) -> dict[str, int]:
         if len(self.job.roles) == 1:
             return {self.job.roles[0].name: len(self.plan)}

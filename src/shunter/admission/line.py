@@ -36,13 +36,11 @@ class LaneKey(NamedTuple):
 
 
 class Lane:
-    __slots__ = ("key", "must_borrow", "queue", "waiters")
+    __slots__ = ("key", "queue", "waiters")
 
     def __init__(self, key: LaneKey, queue: "Queue") -> None:
         self.key, self.queue = key, queue
         self.waiters: list[Waiter] = []
-        self.must_borrow = False
-        """Known to hold until its queue next changes. It spares trying a lane that could not win."""
 
     def add(self, waiter: Waiter) -> bool:
         """Returns whether it is now the first."""

@@ -4,13 +4,19 @@ This only saves work. A lane may be woken for nothing, but must never sleep whil
 decisions are the same as if every lane were tried after every event, and the same after a restart.
 """
 
+import heapq
 import math
+from bisect import bisect_left, insort
+from collections.abc import Iterable
 from enum import IntEnum
 
 from shunter.admission.holders import Holder
-from shunter.admission.line import Lane
+from shunter.admission.line import Lane, Waiter
 from shunter.admission.queue import Queue
 from shunter.admission.quota import Balance
+
+Turn = tuple[bool, Waiter, Lane]
+"""The best that a lane could bid: whether it is known that it must borrow, and its first job."""
 
 
 class Change(IntEnum):
@@ -38,7 +44,7 @@ class Wait:
 
     def __init__(self) -> None:
         self.change = Change.IN_OWN_QUEUE
-        self.thresholds: list[tuple[Balance, int]] = []
+        self.thresholds: dict[Balance, int] = {}
         """It may start once one of these roots has that much free."""
         self.must_borrow = True
         self.protected: dict[Holder, float] = {}
@@ -50,13 +56,17 @@ class Wait:
         if change > self.change:
             self.change = change
 
+    def until_free(self, root: Balance, amount: int) -> None:
+        self.thresholds[root] = min(amount, self.thresholds.get(root, amount))
+
 
 class Sleepers:
     def __init__(self) -> None:
         self._awake: dict[Lane, None] = {}
         self._until: dict[Change, dict[Lane, None]] = {change: {} for change in Change}
-        self._thresholds: dict[Balance, dict[Lane, int]] = {}
-        self._waits: dict[Lane, Wait] = {}
+        self._thresholds: dict[Balance, dict[int, list[Turn]]] = {}
+        """By root and amount. Sorted, since a release in a large cohort meets hundreds and only the best is tried."""
+        self._waits: dict[Lane, tuple[Wait, Turn]] = {}
         self._risen: dict[Balance, None] = {}
         self.protection_ends = math.inf
         """No minimum run time that a lane is waiting out ends before this."""
@@ -67,29 +77,30 @@ class Sleepers:
 
     def put_to_sleep(self, lane: Lane, wait: Wait) -> None:
         self.drop(lane)
-        self._waits[lane] = wait
-        lane.must_borrow = wait.must_borrow
+        turn = wait.must_borrow, lane.waiters[0], lane
+        self._waits[lane] = wait, turn
         if wait.change:
             self._until[wait.change][lane] = None
-        for root, amount in wait.thresholds:
-            watching = self._thresholds.setdefault(root, {})
-            watching[lane] = min(amount, watching.get(lane, amount))
+        for root, amount in wait.thresholds.items():
+            insort(self._thresholds.setdefault(root, {}).setdefault(amount, []), turn)
         if wait.protected:
             self.protection_ends = min(self.protection_ends, *wait.protected.values())
 
     def drop(self, lane: Lane) -> None:
-        wait = self._waits.pop(lane, None)
-        if wait is None:
+        if lane not in self._waits:
             self._awake.pop(lane, None)
             return
+        wait, turn = self._waits.pop(lane)
         self._until[wait.change].pop(lane, None)
-        for root, _ in wait.thresholds:
-            self._thresholds[root].pop(lane, None)
+        for root, amount in wait.thresholds.items():
+            turns = self._thresholds[root][amount]
+            del turns[bisect_left(turns, turn)]
+            if not turns:
+                del self._thresholds[root][amount]
 
     def wake(self, lane: Lane) -> None:
         if lane not in self._awake:
             self.drop(lane)
-            lane.must_borrow = False
             self._awake[lane] = None
 
     def wake_queue(self, queue: Queue) -> None:
@@ -107,19 +118,25 @@ class Sleepers:
         for balance, _ in holder.costs:
             self._risen[balance.root] = self._risen[balance.now.root] = None
 
-    def to_try(self) -> list[Lane]:
-        """Those that are awake, and those whose threshold is met as things stand. These sleep on if it no longer is."""
-        lanes = list(self._awake)
-        for root in list(self._risen):
+    def is_due(self, lane: Lane) -> bool:
+        """Whether it is awake, or its threshold is met as things stand. It sleeps on if that no longer is."""
+        if lane in self._awake:
+            return True
+        for root, amount in self._waits[lane][0].thresholds.items():
+            if amount <= root.quota - root.used and root in self._risen:
+                return True
+        return False
+
+    def due(self) -> Iterable[Turn]:
+        """Their turns, the best first, as they were at this call. It is empty, and so false, if there are none."""
+        runs = [sorted([(False, lane.waiters[0], lane) for lane in self._awake])] if self._awake else []
+        for root in list(self._risen) if self._risen else ():
             free = root.quota - root.used
-            met = (
-                [lane for lane, amount in self._thresholds.get(root, {}).items() if amount <= free] if free > 0 else []
-            )
-            if met:
-                lanes += met
+            if met := [turns.copy() for amount, turns in self._thresholds.get(root, {}).items() if amount <= free]:
+                runs += met
             else:
                 del self._risen[root]
-        return lanes
+        return heapq.merge(*runs) if len(runs) > 1 else runs and runs[0]
 
 
 _WOKEN_BY = {change: [level for level in Change if level >= change] for change in Change}

@@ -50,10 +50,10 @@ class Lifecycle:
     def deadline(self) -> float | None:
         """When the current attempt uses up the job's time. Waiting of any kind does not count."""
         status = self.status
-        began = status.first_launch_at if self.job.gang_scheduler else status.admitted_at
-        if self.job.timeout_seconds is None or began is None or not status.state.active:
+        if self.job.timeout_seconds is None or not status.state.active:
             return None
-        return began + self.job.timeout_seconds - status.spent_seconds
+        began = status.first_launch_at if self.job.gang_scheduler else status.admitted_at
+        return None if began is None else began + self.job.timeout_seconds - status.spent_seconds
 
     def alarm(self, timeout: ReadyTimeout) -> float | None:
         """When the clock next bears on a job that is starting or running."""
@@ -61,8 +61,8 @@ class Lifecycle:
             return None
         if self.status.succeeded_at is not None:
             return self._stragglers_end
-        times = (self.deadline, self._ready_by(timeout))
-        return min((time for time in times if time is not None), default=None)
+        deadline, ready_by = self.deadline, self._ready_by(timeout)
+        return ready_by if deadline is None else deadline if ready_by is None else min(deadline, ready_by)
 
     def submit(self, sequence: int, suspended: bool, after: tuple[facts.Prerequisite, ...], now: float) -> None:
         self._record(facts.Submitted(now, sequence))

@@ -17,14 +17,11 @@ class JobState(StrEnum):
     FAILED = "Failed"
     CANCELLED = "Cancelled"
 
-    @property
-    def active(self) -> bool:
+    # Not properties, since the core asks dozens of times for each event.
+    def __init__(self, name: str) -> None:
+        self.active = name in ("Starting", "Running")
         """Whether a job in this state holds room."""
-        return self in _ACTIVE
-
-    @property
-    def finished(self) -> bool:
-        return self in _FINISHED
+        self.finished = name in ("Complete", "Failed", "Cancelled")
 
 
 class StepState(StrEnum):
@@ -34,18 +31,11 @@ class StepState(StrEnum):
     FAILED = "Failed"
     STOPPED = "Stopped"
 
-    @property
-    def ended(self) -> bool:
-        return self not in _LIVE
+    def __init__(self, name: str) -> None:
+        self.ended = name not in ("Pending", "Running")
 
     @staticmethod
     def after_exit(exit_code: int | None, stopped: bool) -> "StepState":
         if stopped:
             return StepState.STOPPED
         return StepState.SUCCEEDED if exit_code == 0 else StepState.FAILED
-
-
-# Looking up a member by its name costs more than the test.
-_ACTIVE = frozenset({JobState.STARTING, JobState.RUNNING})
-_FINISHED = frozenset({JobState.COMPLETE, JobState.FAILED, JobState.CANCELLED})
-_LIVE = frozenset({StepState.PENDING, StepState.RUNNING})

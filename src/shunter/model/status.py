@@ -13,14 +13,14 @@ from shunter.model.resources import Grant, Plan
 from shunter.model.state import JobState, StepState
 
 
-class StepStatus(Struct, frozen=True):
+class StepStatus(Struct, frozen=True, gc=False):
     state: StepState = StepState.PENDING
     pid: int | None = None
     exit_code: int | None = None
     bound: bool = False
 
 
-class JobStatus(Struct, frozen=True):
+class JobStatus(Struct, frozen=True, gc=False):
     state: JobState = JobState.QUEUED
     version: int = 0
     """How many transitions there have been."""
@@ -72,7 +72,7 @@ class JobStatus(Struct, frozen=True):
         return self.state.active and (self.failure is not None or self.intent is not None)
 
     def live_steps(self) -> tuple[str, ...]:
-        return tuple(name for name, step in self.steps.items() if not step.state.ended)
+        return tuple([name for name, step in self.steps.items() if not step.state.ended])
 
     def held(self) -> Plan:
         if not self.state.active:
@@ -90,13 +90,9 @@ def fold(transitions: Iterable[facts.Transition]) -> JobStatus:
 
 def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
     status = replace(status, version=status.version + 1, changed_at=max(status.changed_at, fact.at))
-    match fact:
+    match fact:  # Those that every job has come first, since each case that is passed over costs.
         case facts.Submitted():
             return replace(status, sequence=fact.sequence, submitted_at=fact.at, queued_at=fact.at)
-        case facts.Reserved():
-            return replace(status, reservation=fact, reclaims=status.reclaims + fact.across_queues)
-        case facts.Unreserved():
-            return replace(status, reservation=None)
         case facts.Admitted():
             return replace(
                 status,
@@ -122,11 +118,6 @@ def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
             steps = status.steps | dict.fromkeys(fact.steps, StepStatus())
             first = fact.at if status.first_launch_at is None else status.first_launch_at
             return replace(status, port=fact.port, steps=steps, launched_at=fact.at, first_launch_at=first)
-        case facts.StepPlaced():
-            status = replace(status, steps=status.steps | {fact.step: replace(status.steps[fact.step], bound=True)})
-            if moved := fact.moved:
-                return replace(status, plan=tuple(moved if each.step == fact.step else each for each in status.plan))
-            return status
         case facts.StepStarted():
             started = replace(status.steps[fact.step], state=StepState.RUNNING, pid=fact.pid)
             status = replace(status, steps=status.steps | {fact.step: started})
@@ -138,6 +129,17 @@ def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
             more_to_come = status.live_steps() or any(place.step not in status.steps for place in status.plan)
             early = state is StepState.SUCCEEDED and fact.step != SETUP_STEP and more_to_come
             return replace(status, given_back=(*status.given_back, fact.step)) if early else status
+        case facts.Finished():
+            return replace(_at_rest(status, fact.state, fact.at), end=fact)
+        case facts.Reserved():
+            return replace(status, reservation=fact, reclaims=status.reclaims + fact.across_queues)
+        case facts.Unreserved():
+            return replace(status, reservation=None)
+        case facts.StepPlaced():
+            status = replace(status, steps=status.steps | {fact.step: replace(status.steps[fact.step], bound=True)})
+            if moved := fact.moved:
+                return replace(status, plan=tuple(moved if each.step == fact.step else each for each in status.plan))
+            return status
         case facts.SuccessSeen():
             return replace(status, succeeded_at=fact.at)
         case facts.FailureSeen():
@@ -165,8 +167,6 @@ def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
             return replace(status, retry_at=fact.retry_at, queued_at=fact.retry_at or fact.at)
         case facts.Suspended():
             return _at_rest(status, JobState.SUSPENDED, fact.at)
-        case facts.Finished():
-            return replace(_at_rest(status, fact.state, fact.at), end=fact)
         case facts.Awaiting():
             return replace(status, prerequisites=fact.prerequisites)
         case facts.PrerequisiteMet():
