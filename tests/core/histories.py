@@ -19,14 +19,14 @@ _QUEUES = "abcd"
 class History:
     """Draws each move from the seed and from the jobs' states, so two worlds that agree are dealt the same."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, make_world=World):
         self.random = pick = random.Random(seed)
         self.flavors = ["f", "g"][: pick.choice([1, 1, 2])]
         self.resources = pick.choice([["cpu"], ["cpu", "gpu"], ["cpu", "memory", "gpu"], ["cpu", "memory", "gpumem"]])
         self.names = _QUEUES[: pick.choice([0, 1, 2, 3, 3, 4, 4])]
         nodes = [self._node(index) for index in range(pick.choice([1, 1, 2, 4]))]
         self._absent = None
-        self.world = World(
+        self.world = make_world(
             nodes[0] if len(nodes) == 1 else nodes,
             self._configuration(),
             *self._cohorts(),
@@ -118,7 +118,7 @@ class History:
         )
         return make_role(name, constraints=constraints, **role)
 
-    def _submit(self, after=()):
+    def _submit(self, after=(), **settings):
         pick = self.random
         roles = (self._role("node", pick.random() < 0.15), *[self._role("helper", False)] * (pick.random() < 0.1))
         self.world.submit(
@@ -131,6 +131,7 @@ class History:
             needs_setup=pick.random() < 0.1,
             suspended=pick.random() < 0.03,
             after=after,
+            **settings,
         )
 
     def _submit_dependent(self):

@@ -51,6 +51,10 @@ class World:
         for name in {action.job.name for action in actions if isinstance(action, Record)}:
             invariants.check_gang(self.jobs[name], self.status(name))
             invariants.check_prerequisites(self.status(name), self._statuses)
+        self._carry_out(actions)
+        return actions
+
+    def _carry_out(self, actions):
         for action in actions:
             if isinstance(action, Stop):
                 self.stops.append(action)
@@ -60,7 +64,6 @@ class World:
                     self.handle(events.StepUp(action.job.uid, action.status.attempt, step, self.now, 4242))
             elif isinstance(action, ReservePort) and self.automatic:
                 self.handle(events.PortReserved(action.uid, action.attempt, 29000))
-        return actions
 
     def apply(self, *objects, delete=()):
         flat = [each for given in objects for each in (given if isinstance(given, list) else [given])]
@@ -114,16 +117,20 @@ class World:
             self.handle(events.Tick())
         self.now = end
 
-    def rebuild(self):
-        stored = [(job, fold(self.transitions(name))) for name, job in self.jobs.items()]
-        self.controller = Controller(
+    def new_controller(self):
+        """From what a shell would have stored."""
+        unfinished = (name for name in self.jobs if not self.state(name).finished)
+        return Controller(
             self.controller.nodes.values(),
             one_machine=self.one_machine,
             configuration=self.controller.configuration,
-            unfinished=[(job, status) for job, status in stored if not status.state.finished],
+            unfinished=[(self.jobs[name], fold(self.transitions(name))) for name in unfinished],
             remembered=self.remembered,
             now=self.now,
         )
+
+    def rebuild(self):
+        self.controller = self.new_controller()
         for event in self._outsiders.values():
             self.handle(event)
         for name, asked in self._amended.items():
