@@ -5,7 +5,7 @@ the two coroutines for one job at a time, `commit` and then `carry_out`, and aga
 of them go by how things stand, never by what has just happened, so any may be called again at any time.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +19,7 @@ from shunter.kubernetes.watches import Watches
 from shunter.manifests.sharing.terms import Terms
 from shunter.model.job import Job
 from shunter.model.queues import Catalog
+from shunter.model.resources import Assignment
 from shunter.model.status import JobStatus
 from shunter.model.views import Reason
 from shunter.model.workloads import ApiKind, Object, Workload
@@ -67,6 +68,12 @@ class Tracked:
         return self.record.job
 
 
+def stranded(status: JobStatus, lost_nodes: Container[str]) -> list[Assignment]:
+    """The places of the steps whose pods are on nodes that have stopped answering."""
+    places = (place for place in status.held() if place.node in lost_nodes)
+    return [place for place in places if (step := status.steps.get(place.step)) and step.bound and not step.state.ended]
+
+
 class Surroundings(NamedTuple):
     api: Api
     watches: Watches
@@ -80,6 +87,7 @@ class Surroundings(NamedTuple):
     """A driver calls it when the job's object changes. Changes to its pods and to what it owns wake it anyway."""
     rival_of: Callable[[str], str | None]
     """By framework."""
+    lost_nodes: Container[str]
 
 
 class Driver(Protocol):

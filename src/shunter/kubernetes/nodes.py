@@ -48,6 +48,12 @@ def read_node(node: Object, count_name: str = GPU, selector: Mapping[str, str] =
     )
 
 
+def is_lost(node: Object) -> bool:
+    """Its kubelet has stopped answering, so what its pods last said may be untrue."""
+    conditions = (node.get("status") or {}).get("conditions") or ()
+    return any(each.get("type") == "Ready" and each.get("status") == "Unknown" for each in conditions)
+
+
 def registration_fault(node: Object) -> str:
     """Of a node that has HAMi's plugin."""
     try:

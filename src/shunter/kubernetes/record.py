@@ -45,7 +45,7 @@ class JobRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the transitions that were dropped to bound the record had led to."""
     transitions: tuple[Transition, ...] = ()
     why: Explanation | None = None
-    """While it waits or starts. It names no job of another namespace."""
+    """While something holds it up. It names no job of another namespace."""
     why_at: float = 0
     asked: str = ""
     """The value of the annotation `shunter/asked` that `why` answers."""

@@ -274,6 +274,42 @@ def test_a_job_whose_record_cannot_be_written_says_so_and_still_makes_way(kube):
     assert "Too long" in told(kube, "low", "NotRecorded")
 
 
+@pytest.mark.parametrize("first", ["master", "worker"])
+def test_a_node_that_reboots_spends_no_retry_whichever_replica_is_heard_of_first(kube, module_kubelet, first):
+    kube.create(pytorch_job("j", restart="Never"))
+    status_when(kube, "j", "Running")
+    with module_kubelet.silent_on(worker := pods_of(kube, "j")["worker-0"]):
+        if first == "master":
+            module_kubelet.exit(pods_of(kube, "j")["master-0"], 1)
+            kube.wait("Pod", worker, lambda pod: "activeDeadlineSeconds" in pod["spec"])
+        module_kubelet.exit(worker, 255, reason="Unknown")
+    status = status_when(kube, "j", "Running", attempt=2)
+    assert (status.failures, status.last_eviction.cause) == (0, Cause.DISPLACED)
+
+
+def test_a_lost_node_is_named_and_takes_the_blame_for_a_failure_before_it(kube, module_kubelet):
+    def node_says(ready):
+        conditions = [{"type": "Ready", "status": ready}]
+        kube.patch("Node", worker["spec"]["nodeName"], {"status": {"conditions": conditions}}, subresource="status")
+
+    kube.create(pytorch_job("j", gpus=2, restart="Never"))
+    status_when(kube, "j", "Running")
+    with module_kubelet.silent_on(worker := pods_of(kube, "j")["worker-0"]):
+        node_says("Unknown")
+        assert record_when(kube, "j", lambda record: record.why).why.reasons[0].message.startswith("worker-0 is on ")
+        node_says("True")
+        record_when(kube, "j", lambda record: not record.why)
+        module_kubelet.exit(pods_of(kube, "j")["master-0"], 1)
+        record_when(kube, "j", lambda record: record.status().failures == 1)
+        node_says("Unknown")
+        record = record_when(kube, "j", lambda record: record.status().failures == 0)
+        assert (record.status().stopping, record.why.reasons[0].code) == (True, "NodeLost")
+        module_kubelet.finish_deletion(worker)
+    assert "cordoned" in record_when(kube, "j", "Queued").why.reasons[0].message
+    node_says("True")
+    assert status_when(kube, "j", "Running", attempt=2).failures == 0
+
+
 def test_a_deleted_job_that_a_finalizer_holds_loses_its_pods(kube):
     kube.create(pytorch_job("j"))
     status_when(kube, "j", "Running")

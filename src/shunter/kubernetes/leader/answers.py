@@ -1,17 +1,17 @@
 """Keeps the answer to `why` in each waiting job's record, with few writes."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from msgspec.structs import replace
 
 from shunter.control.explanations import not_waiting
-from shunter.kubernetes.driver import Key, Tracked
+from shunter.kubernetes.driver import Key, Tracked, stranded
 from shunter.kubernetes.leader.tracker import Tracker
 from shunter.kubernetes.record import annotations_of
 from shunter.manifests.names import ASKED
 from shunter.model.state import JobState
-from shunter.model.views import Explanation
+from shunter.model.views import Explanation, Reason
 
 _CHECKED_PER_ROUND = 50
 _REWRITTEN_PER_ROUND = 10
@@ -20,15 +20,15 @@ _FLEETING = ("BehindOthers", "NearestNode")
 
 
 class Answers:
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
+    def __init__(self, tracker: Tracker, lost_nodes: Container[str]) -> None:
+        self._tracker, self._lost_nodes = tracker, lost_nodes
         self._unchecked: deque[Key] = deque()
         self._checked_version = -1
 
     def update(self, tracked: Tracked, now: float) -> bool:
         """Returns whether the job waits for another reason than it did."""
-        record, why = tracked.record, self._explain(tracked, now)
-        asked = annotations_of(tracked.manifest).get(ASKED, "")[:64]
+        record, asked = tracked.record, annotations_of(tracked.manifest).get(ASKED, "")[:64]
+        why = self._explain(tracked, now, exact=asked != record.asked)
         changed = _gist(why) != _gist(record.why)
         if changed or asked != record.asked or (why and tracked.untold):
             record = tracked.record = replace(record, why=why, why_at=now if why else 0, asked=asked)
@@ -49,15 +49,22 @@ class Answers:
                 if (found := found + 1) == _REWRITTEN_PER_ROUND:
                     return
 
-    def _explain(self, tracked: Tracked, now: float) -> Explanation | None:
+    def _explain(self, tracked: Tracked, now: float, *, exact: bool = False) -> Explanation | None:
         """None where a client can tell it all from the transitions."""
         job, status = tracked.job, tracked.status
         if status.state is JobState.QUEUED:
-            return self._tracker.core.controller.explain(job, status, now)
-        if not tracked.hindrances or status.stopping or not status.state.active:
+            return self._tracker.core.controller.explain(job, status, now, exact=exact)
+        outlook = "it is given up if that lasts" if status.stopping else "it stays there until Kubernetes evicts it"
+        hindrances = [
+            Reason("NodeLost", f"{place.step} is on {place.node}, which has stopped answering; {outlook}")
+            for place in stranded(status, self._lost_nodes)
+        ]
+        if status.state.active and not status.stopping:
+            hindrances += tracked.hindrances
+        if not hindrances:
             return None
         plain = not_waiting(job, status)
-        return replace(plain, reasons=(*tracked.hindrances[:_MOST_HINDRANCES], *plain.reasons))
+        return replace(plain, reasons=(*hindrances[:_MOST_HINDRANCES], *plain.reasons))
 
 
 def _gist(why: Explanation | None) -> tuple[str, ...]:

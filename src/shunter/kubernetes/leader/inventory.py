@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from shunter.kubernetes.api import Api, ApiError
-from shunter.kubernetes.nodes import NODE, REQUESTING, handshake_at, read_node, registration_fault
+from shunter.kubernetes.nodes import NODE, REQUESTING, handshake_at, is_lost, read_node, registration_fault
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.options import Options
 from shunter.kubernetes.watches import Watches
@@ -29,6 +29,7 @@ class Inventory:
         self._selector = dict(each.split("=", 1) for each in options.node_labels)
         self._notices, self._on_change = notices, on_change
         self.nodes: dict[str, Node] = {}
+        self.lost: set[str] = set()
         self.registered: dict[str, str] = {}
         """The nodes of HAMi's plugin, each with what is wrong with its registration, if anything."""
         self._unasked: dict[str, None] = {}
@@ -82,5 +83,7 @@ class Inventory:
                     self._unasked[name] = None
                     if not was_unasked:
                         self._due.set()
-        if before != after:
+        was_lost = name in self.lost
+        (self.lost.add if new and is_lost(new) else self.lost.discard)(name)
+        if before != after or was_lost != (name in self.lost):
             self._on_change()

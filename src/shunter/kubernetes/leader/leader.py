@@ -50,6 +50,8 @@ _MOST_WRITERS = 64
 _ROUND_SECONDS = 1.0
 _BUSY_ROUNDS = 5
 """While jobs wait to be written, queue status is written only every so many rounds."""
+_COUNTING_SHARE = 0.01
+"""Of a core. Queue status is counted from every job, so the more there are, the less often it is."""
 _LAST_WRITES_SECONDS = 5
 
 
@@ -59,7 +61,7 @@ class Leader:
         self._api, self._spans, pods = api, SpanSender(), Pods()
         self._sidecar, terms = sidecar, terms_of(options)
         self._inventory = Inventory(self._watches, options, terms.config, self._notices, self._on_nodes)
-        self._nodes = self._inventory.nodes
+        self._nodes, self._lost_nodes = self._inventory.nodes, set[str]()
         self._nodes_changed = self._queues_changed = self._started = False
         self._queues = QueueObjects(self._watches, options, self._on_queues, self._notices)
         self._statuses = QueueStatuses(api, self._queues)
@@ -87,13 +89,14 @@ class Leader:
             self._needs_extender,
             tracker.wake,
             self._rivals.owner_of,
+            self._inventory.lost,
         )
         self.extender = Extender(surroundings, tracker, self._inventory, self._notices, metrics)
         others = queued.drivers(surroundings)
         training = training_drivers(surroundings, tracker.wake_the_unqueued, self._on_owned)
         tracker.drivers = {driver.kind.framework: driver for driver in (*training, *others)}
         quiet = {driver.kind.framework for driver in others}
-        self._writer = Writer(api, tracker, self._notices, self._spans.send, quiet)
+        self._writer = Writer(api, tracker, self._notices, self._spans.send, quiet, self._inventory.lost)
         self._studies: Studies | None = None
         if options.handles("Experiment"):
             self._studies = Studies(
@@ -120,6 +123,7 @@ class Leader:
                 tasks.create_task(runtimes.persist())
             self._tracker.restore()
             self._nodes_changed = self._queues_changed = False
+            self._lost_nodes = set(self._inventory.lost)
             self._tracker.core.start(tuple(self._nodes.values()), self._configuration(), self._statuses.remembered())
             self._tracker.recover()
             self._started = True
@@ -162,7 +166,7 @@ class Leader:
                 timer.cancel()
 
     async def _keep_house(self) -> None:
-        core, skipped, seen, views = self._tracker.core, 0, -1, []
+        core, skipped, seen, views, count_at = self._tracker.core, 0, -1, [], 0.0
         while True:
             await asyncio.sleep(_ROUND_SECONDS)
             if len(self._work) > _WRITERS and (skipped := skipped + 1) < _BUSY_ROUNDS:
@@ -170,14 +174,18 @@ class Leader:
             skipped = 0
             for key in self._writer.answers.outdated(time.time()):
                 self._work.add(key)
-            if seen != core.version:
+            if seen != core.version and time.monotonic() >= count_at:
+                began = time.thread_time()
                 seen, views = core.version, core.controller.queues()
+                count_at = time.monotonic() + (time.thread_time() - began) / _COUNTING_SHARE
             if not self._rivals.owner_of(_KUEUE):
                 await self._statuses.publish(views, core.remembered)
 
     def _changes(self) -> Iterator[events.Event]:
         if self._nodes_changed:
             self._nodes_changed = False
+            self._tracker.wake_those_on(self._lost_nodes ^ self._inventory.lost)
+            self._lost_nodes = set(self._inventory.lost)
             yield events.NodesChanged(tuple(self._nodes.values()))
         if self._queues_changed:
             self._queues_changed = False

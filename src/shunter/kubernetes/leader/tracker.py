@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from shunter.control import events
 from shunter.control.actions import Record
-from shunter.kubernetes.driver import Driver, Key, Tracked
+from shunter.kubernetes.driver import Driver, Key, Tracked, stranded
 from shunter.kubernetes.leader.asking import Asking
 from shunter.kubernetes.leader.core import Core
 from shunter.kubernetes.leader.occupancy import Occupancy
@@ -85,6 +85,11 @@ class Tracker:
         """What kept them out may have changed."""
         for key in (*self.refused, *self._left_alone):
             self.wake(key)
+
+    def wake_those_on(self, nodes: set[str]) -> None:
+        for tracked in self.jobs.values() if nodes else ():
+            if stranded(tracked.status, nodes):
+                self.wake(tracked.key)
 
     def wake_all(self) -> None:
         self._woken |= dict.fromkeys(self.jobs)

@@ -33,6 +33,7 @@ class Writer:
         notices: Notices,
         export: Callable[[JobRecord, int], None],
         quiet: Container[str],
+        lost_nodes: Container[str],
     ) -> None:
         """`export` is given a record with its number of new transitions.
 
@@ -40,7 +41,7 @@ class Writer:
         """
         self._api, self._tracker, self._notices, self._export, self._quiet = api, tracker, notices, export, quiet
         self._timers: dict[Key, asyncio.TimerHandle] = {}
-        self.answers = Answers(tracker)
+        self.answers = Answers(tracker, lost_nodes)
 
     async def write(self, key: Key) -> None:
         tracked, driver = self._tracker.jobs.get(key), self._tracker.drivers[key.framework]

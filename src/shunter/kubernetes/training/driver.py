@@ -117,7 +117,7 @@ class TrainingDriver:
         status = tracked.status
         attempt = attempt_of(tracked, status.attempt)
         pods = pods_by_step(tracked, self._around.pods, status.attempt)
-        yield from Observation(tracked, attempt, pods, now).reports()
+        yield from Observation(tracked, attempt, pods, now).reports(self._around.lost_nodes)
         if status.port is None and (pods or self._gang_may_start(tracked)):
             yield events.PortReserved(tracked.job.uid, status.attempt, 0)
 

@@ -1,9 +1,9 @@
 """What a job's pods have done, as reports to the core."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from shunter.control import events
-from shunter.kubernetes.driver import Tracked
+from shunter.kubernetes.driver import Tracked, stranded
 from shunter.kubernetes.pods import has_ended, node_of
 from shunter.kubernetes.times import time_of
 from shunter.kubernetes.training.attempt import Attempt
@@ -23,6 +23,8 @@ _LATE_SECONDS = 5
 _LONGEST_MESSAGE = 1000
 _KILLED_FROM = 128
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_LOST_CONTAINER = ("Unknown", "ContainerStatusUnknown")
+"""What the runtime and the kubelet say of a container that they no longer find, as after a reboot."""
 
 
 class Observation:
@@ -33,12 +35,25 @@ class Observation:
         self._nodes = {place.step: place.node for place in tracked.status.plan}
         self._unschedulable_since, attempt.unschedulable_since = attempt.unschedulable_since, {}
 
-    def reports(self) -> list[events.Report]:
+    def reports(self, lost_nodes: Container[str]) -> list[events.Report]:
         """Replicas fail when one of them is taken away, so a failure that is learnt with such a loss is not blamed."""
         reports = list(self._of_every_step())
         if any(isinstance(each, events.StepDisplaced) for each in reports):
             return [each for each in reports if not _is_failure(each)]
-        return reports
+        return [*self._excuses(lost_nodes), *reports]
+
+    def _excuses(self, lost_nodes: Container[str]) -> Iterator[events.Report]:
+        """A replica misses its peer sooner than Kubernetes misses the peer's node."""
+        failure = self._status.failure
+        if failure is None or failure.kind is not FailureKind.ERROR or failure.final:
+            return
+        lost = {place.step for place in stranded(self._status, lost_nodes)}
+        for step in self._status.live_steps():
+            if step != failure.step and (step in lost or (step in self._pods and _lost_by_its_node(self._pods[step]))):
+                message = (
+                    f"{step} was lost with the node {self._nodes[step]}, so it is no failure that {failure.message}"
+                )
+                yield events.StepDisplaced(*self._about(step), message, excuses=True)
 
     def _of_every_step(self) -> Iterator[events.Report]:
         tracked, status, attempt = self._tracked, self._status, self._attempt
@@ -177,10 +192,18 @@ def _disruption(pod: Object) -> str | None:
     turned_away = reason.startswith(("OutOf", "Node", "UnexpectedAdmission", "Terminated", "Preempting"))
     if has_ended(pod) and turned_away:
         return f"was turned away by its node ({reason})"
+    if _lost_by_its_node(pod):
+        return "was lost by its node, as in a reboot"
     # The pods of a deleted node are failed before they are deleted. One that is `Evicted` took more than it asked for.
     if target.get("status") == "True" and reason != "Evicted" and (has_ended(pod) or _culprit(pod)):
         return f"was evicted ({target.get('reason')})"
     return None
+
+
+def _lost_by_its_node(pod: Object) -> bool:
+    """A pod that was stopped before its containers had started has the same marks, and a reason or a deletion."""
+    was_stopped = pod["status"].get("reason") or "deletionTimestamp" in pod["metadata"]
+    return not was_stopped and _ends_for_good(pod) and _culprit(pod).get("reason") in _LOST_CONTAINER
 
 
 def _describe_failure(step: str, pod: Object) -> str:

@@ -65,7 +65,7 @@ class Found(NamedTuple):
         job, status, why = self.job, self.status, self.record and self.record.why
         if self.unheard and self.record:
             reason = Reason(STOPPING, f"it is to be {self.unheard}, and the operator has yet to act")
-        elif why and why.reasons and why.state is status.state and not status.stopping:
+        elif why and why.reasons and why.state is status.state:
             return why
         elif status.state is not JobState.QUEUED:
             return self._with_note(not_waiting(job, status))
