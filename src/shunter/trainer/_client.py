@@ -48,7 +48,7 @@ class TrainerClient:
             raise InvalidInputError(f"backend_config must be a backend config from shunter.trainer, not a {kind}")
         self._notes: set[str] = set()
         self._runtimes: dict[str, RuntimeView] = {}
-        backend, namespace = (backend_config.backend, backend_config.namespace) if backend_config else (None, None)
+        backend, namespace = (backend_config._backend, backend_config.namespace) if backend_config else (None, None)
         cluster = backend_config if isinstance(backend_config, KubernetesBackendConfig) else KubernetesBackendConfig()
         if cluster.client_configuration is not None:
             raise InvalidInputError("client_configuration is not supported; name a kubeconfig with config_file")

@@ -3,6 +3,22 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+__all__ = [
+    "ASHA",
+    "CMAES",
+    "PBT",
+    "TPE",
+    "BaseAlgorithm",
+    "BayesianOptimization",
+    "EarlyStopping",
+    "GridSearch",
+    "Hyperband",
+    "MedianStopping",
+    "MultivariateTPE",
+    "RandomSearch",
+    "SobolSearch",
+]
+
 
 @dataclass
 class BaseAlgorithm:

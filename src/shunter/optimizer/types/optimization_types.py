@@ -12,6 +12,8 @@ from shunter.optimizer.types.algorithm_types import BaseAlgorithm, EarlyStopping
 from shunter.optimizer.types.search_types import SearchSpace
 from shunter.trainer.types.types import UNKNOWN, TrainJob
 
+__all__ = ["Direction", "Metric", "Objective", "OptimizationJob", "Result", "Trial", "TrialConfig"]
+
 
 class Direction(Enum):
     MAXIMIZE = "maximize"
@@ -67,7 +69,7 @@ class Result:
 class Trial:
     name: str
     parameters: dict[str, Any]
-    find_job: InitVar[Callable[[], TrainJob]]
+    _find_job: InitVar[Callable[[], TrainJob]]
     metrics: list[Metric] = field(default_factory=list)
     state: str = UNKNOWN
     """A job's state, or EarlyStopped or MetricsUnavailable."""

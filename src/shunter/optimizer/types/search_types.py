@@ -7,6 +7,8 @@ from typing import Any
 
 from shunter.model.errors import InvalidInputError
 
+__all__ = ["CategoricalSearchSpace", "ContinuousSearchSpace", "Distribution", "IntegerSearchSpace", "Search"]
+
 
 class Distribution(Enum):
     UNIFORM = "uniform"

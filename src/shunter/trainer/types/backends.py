@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 class LocalProcessBackendConfig:
     """`cleanup_venv` has no effect: a job has no environment of its own, only a shared cached one."""
 
-    backend: ClassVar[str] = "local"
+    _backend: ClassVar[str] = "local"
     cleanup_venv: bool = True
     namespace: str | None = None
 
@@ -17,7 +17,7 @@ class LocalProcessBackendConfig:
 class KubernetesBackendConfig:
     """`client_configuration` is refused: it belongs to a Kubernetes client that Shunter does not use."""
 
-    backend: ClassVar[str] = "kubernetes"
+    _backend: ClassVar[str] = "kubernetes"
     namespace: str | None = None
     config_file: str | None = None
     context: str | None = None
@@ -36,7 +36,7 @@ class ContainerBackendConfig:
     `volumes` are as `docker run --volume` takes them, and every job of the client gets them.
     """
 
-    backend: ClassVar[str] = "container"
+    _backend: ClassVar[str] = "container"
     pull_policy: str = "IfNotPresent"
     auto_remove: bool = True
     container_host: str | None = None
