@@ -4,6 +4,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from shunter.local import clock
+from shunter.local.database import DamagedError
 from shunter.local.remembered import FRAME_KEY
 from shunter.local.store import Store, as_json
 from shunter.model.status import fold
@@ -41,8 +42,11 @@ def change_frame(store: Store, frame: clock.Frame) -> float:
 
 def _move_stored(store: Store, seconds: float) -> None:
     db = store.db
-    for uid in [each.job.uid for each in store.unclosed() if not each.status.state.finished]:
-        moved = [_moved(each, seconds) for each in store.transitions(uid)]
+    for uid in [each.job.uid for each in store.unclosed()]:
+        try:
+            moved = [_moved(each, seconds) for each in store.transitions(uid)]
+        except DamagedError:
+            continue  # One job's history must not keep all others from moving.
         db.executemany(
             "UPDATE transitions SET transition = ? WHERE uid = ? AND version = ?",
             [(as_json(each), uid, version) for version, each in enumerate(moved, start=1)],

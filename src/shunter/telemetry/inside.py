@@ -73,6 +73,8 @@ def read_step_spans(lines: Iterable[bytes], step_span: Span) -> tuple[list[Span]
         span: Span = line.span
         if span.trace_id != step_span.trace_id:
             continue
+        if span.end is not None and span.end < span.start:  # The clock was put back meanwhile.
+            span = replace(span, end=span.start)
         if span.end is None and step_span.end is not None:
             # Its own last line, if it has one, replaces this.
             span = replace(span, end=max(span.start, step_span.end), status="cancelled", message="never ended")

@@ -71,6 +71,7 @@ class Load:
     def __init__(self, seed):
         self.jobs = LocalJobs(Connection(Home.find(), print), "default")
         self.acknowledged, self.followed, self.studies, self.errors = {}, {}, [], []
+        self.on_acknowledged = lambda: None
         self._enough = threading.Event()
         work = [(self._submit, client, random.Random(f"{seed}/{client}")) for client in "abcd"] + [(self._tune,)]
         self._threads = [threading.Thread(target=self._guard, args=each, daemon=True) for each in work]
@@ -120,6 +121,7 @@ class Load:
             extras=Extras(after=after, on_end=_HOOK * hooked),
         )
         job = self.acknowledged[name] = Acknowledged(self.jobs.start(request, None).uid, nodes, code, hooked, cancelled)
+        self.on_acknowledged()
         if cancelled:
             self._enough.wait(chance.random() / 4)
             self.jobs.cancel(name)

@@ -4,9 +4,13 @@ import os
 import time
 
 import pytest
+from msgspec import json
+from msgspec.structs import replace
 
 from shunter.model.job import StallLimit, StallLimits
+from shunter.model.views import Span
 from shunter.optimizer import OptimizerClient, Search, TrainJobTemplate, TrialConfig
+from shunter.telemetry.inside import read_step_spans
 from shunter.trainer import CustomTrainer
 from shunter.trainer.options import Name
 from tests.harness import is_alive, until
@@ -97,3 +101,10 @@ def test_a_study_takes_no_longer_and_no_less(machine, monkeypatch):
     study = until(lambda: (study := machine.jobs.studies.get("study")).settled and study)
     assert study.state == "Complete" and 0 < study.ended_at - study.created_at < HOUR
     assert [0 < each.ended_at - each.started_at < HOUR for each in study.trials] == [True, True]
+
+
+def test_a_span_of_the_jobs_own_does_not_end_before_it_starts():
+    step = Span(name="node-0", trace_id="a" * 32, span_id="b" * 16, parent_id=None, start=9 * HOUR)
+    epoch = replace(step, name="epoch", span_id="c" * 16, parent_id=step.span_id, end=4 * HOUR, status="ok")
+    (span,), _ = read_step_spans([json.encode({"span": epoch})], step)
+    assert (span.start, span.end) == (9 * HOUR, 9 * HOUR)

@@ -133,13 +133,13 @@ def test_a_log_stops_at_its_limit_and_keeps_its_end(machine):
     assert len(head) in (2**20 - 1, 2**20) and len(machine.log("flood")) < 2**21 + 500
 
 
-def test_output_that_is_dropped_is_not_silence(machine):
+def test_a_follower_is_told_of_the_limit_at_once_and_what_is_dropped_is_not_silence(machine):
     machine.configure(more="[logs]\nlimit = '1Mi'")
     machine.start_daemon()
-    machine.run("job", f"{FLOOD}; : > flooded; wait_for go; echo more; wait_for end")
+    machine.run("job", f"{FLOOD} | head -c 1048577; wait_for go; echo more; wait_for end")
     (job,) = machine.has_started("job")
-    until(lambda: os.path.exists("flooded") and machine.log("job").endswith("its end will follow\n"))
+    until(lambda: machine.log("job").endswith("its end will follow\n"))
     log = machine.home.job(job.uid).step(1, "node-0", ".log")
-    until(lambda: os.utime(log, (1, 1)) or (machine.jobs.get("job") and log.stat().st_mtime == 1))
+    os.utime(log, (1, 1))
     machine.open("go")
     until(lambda: log.stat().st_mtime > 1)

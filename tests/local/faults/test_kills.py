@@ -23,20 +23,38 @@ class Killer:
 
     def kill(self):
         daemon, chance = self._wait(self._daemon, "a daemon"), self.chance
-        if chance.random() < 0.3:
+        moment = chance.choice(["starting", "answering", "working"])
+        if moment == "answering":
+            self._ambush(daemon)
+            return
+        if moment == "starting":
             time.sleep(chance.random() * self._start_up_seconds)
         else:
             began = time.monotonic()
             self._wait(lambda: self._has_served(daemon) or not is_alive(daemon.pid), "the daemon to serve")
             self._start_up_seconds = max(0.02, time.monotonic() - began)
             # By work done and not by time, so that a slow machine does as much between kills.
-            target = self._log_file.stat().st_size + chance.choice([0, 0, 300, 600, 1500, 4000])
+            target = self._log_file.stat().st_size + chance.choice([0, 300, 600, 1500, 4000])
             self._wait(lambda: self._log_file.stat().st_size >= target, "the daemon to work")
             time.sleep(chance.random() / 20)
         assert is_alive(daemon.pid), "the daemon died by itself:\n" + self._log()[-2000:]
         daemon.kill()
         until(lambda: not is_alive(daemon.pid))
         self.while_starting += not self._has_served(daemon)
+
+    def _ambush(self, daemon):
+        """By a client, the moment that it is answered. Chance alone seldom hits that."""
+        shots = []
+
+        def shoot():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if self._has_served(daemon):
+                    daemon.kill()
+                    shots.append(daemon)
+
+        self.load.on_acknowledged = shoot
+        self._wait(lambda: shots, "a submit")
+        until(lambda: not is_alive(daemon.pid))
 
     def _wait(self, condition, what):
         found = until(lambda: self.load.errors or condition(), what)

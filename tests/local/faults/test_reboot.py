@@ -78,12 +78,19 @@ def test_the_queue_goes_on_in_its_order_whatever_is_left_of_the_state_files(name
     machine.start_daemon()
     for name in damages:
         machine.run(name, "[ $SHUNTER_ATTEMPT = 2 ] || exec sleep 600", retries=1, timeout_seconds=HOUR)
-    machine.run("once", "echo so far; exec sleep 600", on_end=("sh", "-c", "echo $SHUNTER_REASON >> hooked"))
+    machine.run(
+        "once",
+        "echo so far; exec sleep 600",
+        env={"QUICK_HEART": "1"},
+        on_end=("sh", "-c", "echo $SHUNTER_REASON >> hooked"),
+    )
     running = machine.has_started(*damages, "once")
     until(lambda: machine.log("once"))
     for name in ("second", "third", "first"):
         machine.run(name, "true", priority=Priority(int(name == "first"), ""))
     machine.run("after", "true", after=("whole",))
+    seen_at, state = time.time(), machine.home.job(running[-1].uid).step(1, "node-0", ".state")
+    until(lambda: state.stat().st_mtime > seen_at, "a sign of life")
     machine.shut_down()
     for job, damage in zip(running, damages.values(), strict=False):
         path = machine.home.job(job.uid).step(1, "node-0", ".state")
@@ -102,6 +109,7 @@ def test_the_queue_goes_on_in_its_order_whatever_is_left_of_the_state_files(name
         assert any("node-0 was lost: the machine restarted" in each.message for each in machine.jobs.events(name)), name
     job = machine.finish("once")
     assert (job.reason, job.attempts, machine.log("once")) == ("Lost", 1, "so far\n")
+    assert clock < 0 or seen_at < job.ended_at < seen_at + HOUR, "it ran until its last sign of life"
     assert "the machine restarted" in job.message and "the machine restarted" in str(machine.jobs.explain("once"))
     assert [machine.finish(name).exit_code for name in ("third", "after")] == [0, 0]
     assert [line for line in machine.starts() if line[:-2] in ("first", "second", "third")] == [

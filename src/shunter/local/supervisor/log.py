@@ -46,8 +46,7 @@ class Log:
             pass
         if len(self._waiting) > 2 * _KEPT_BYTES:
             self._keep(_KEPT_BYTES)
-            if not self._is_told:
-                self._is_told = self._mark(f"output is being dropped, as {self._obstacle}; its end will follow")
+            self._tell()
 
     def retry(self) -> None:
         if self.retry_at is not None and time.monotonic() >= self.retry_at:
@@ -71,8 +70,15 @@ class Log:
             self.retry_at = time.monotonic() + _RETRY_SECONDS
             return
         self.retry_at, self._is_told = None, False
-        full = f"the log has reached {self._limit:,} bytes, the limit under [logs] in config.toml"
-        self._obstacle = full if self._waiting else ""
+        self._obstacle = ""
+        if self._waiting:
+            self._obstacle = f"the log has reached {self._limit:,} bytes, the limit under [logs] in config.toml"
+            self._tell()
+
+    def _tell(self) -> None:
+        """For whoever is following."""
+        if not self._is_told:
+            self._is_told = self._mark(f"output is being dropped, as {self._obstacle}; its end will follow")
 
     def _write_waiting(self, size: int) -> bool:
         if self._dropped:

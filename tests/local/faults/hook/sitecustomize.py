@@ -57,6 +57,12 @@ if __name__ == "supervisor" and os.path.exists(sys.argv[-1] + ".order"):
     import json
 
     with open(sys.argv[-1] + ".order") as file:
-        moment = json.load(file)["environ"].get("HALT_AT")
+        environ = json.load(file)["environ"]
+    if "QUICK_HEART" in environ:
+        sys.path.append(sys.argv[1])
+        from shunter.local.supervisor import main
+
+        main._HEARTBEAT_SECONDS = 0.1
+    moment = environ.get("HALT_AT")
     if moment and not os.path.lexists(f"{FOLDER}/halted-{moment}"):
         halt_at(moment)
