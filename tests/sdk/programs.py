@@ -132,6 +132,22 @@ PROGRAMS = {
         """,
         "Config(mode=<Mode.FAST: 1>, sizes=[8]) True Point(x=1, y=2) True base-child",
     ),
+    "annotations that are read as a class is made": (
+        """
+        from dataclasses import InitVar, dataclass, fields
+        from pathlib import Path
+        from typing import ClassVar
+        class Unit: pass
+        @dataclass
+        class Config:
+            kind: ClassVar[str] = "c"
+            seed: InitVar[int] = 0
+            out: Path = None
+            unit: Unit = None
+        def fit(): print([each.type.__name__ for each in fields(Config)])
+        """,
+        "['Path', 'Unit']",
+    ),
     "a class attribute changed afterwards": (
         """
         class CFG:

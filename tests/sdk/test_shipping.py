@@ -45,6 +45,23 @@ def test_programs(tmp_path, bare_pythons, name):
         assert result.stdout.strip() == expected, f"{python}: {result.stderr}"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs annotations that are evaluated late")
+def test_annotations_that_name_one_another_or_nothing(tmp_path):
+    source = """
+        from dataclasses import dataclass
+        @dataclass
+        class Tree:
+            root: Leaf
+            other: Unheard = None
+        @dataclass
+        class Leaf:
+            tree: Tree = None
+            next: Leaf = None
+        def fit(): print(Tree(Leaf()))
+    """
+    assert ship(tmp_path, source) == "Tree(root=Leaf(tree=None, next=None), other=None)"
+
+
 def test_the_users_modules_travel_as_they_were_at_submit(tmp_path):
     (tmp_path / "lab").mkdir()
     (tmp_path / "lab" / "words.txt").write_text("data")

@@ -24,6 +24,17 @@ def globals_read_at_once(statement: CodeType) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def globals_in_late_annotations(statement: CodeType) -> list[str]:
+    """Those that Python read at once until 3.14. Since then, it reads them when something like a dataclass asks."""
+    names = []
+    for inner in statement.co_consts:
+        if isinstance(inner, CodeType) and inner.co_name == "__annotate__":
+            names += globals_read(inner)
+        elif isinstance(inner, CodeType) and _runs_at_once(inner):
+            names += globals_in_late_annotations(inner)
+    return list(dict.fromkeys(names))
+
+
 def all_words(code: CodeType) -> set[str]:
     """Every global and attribute name, from which the submodules in use are guessed."""
     return {name for inner in nested_codes(code) for name in inner.co_names}

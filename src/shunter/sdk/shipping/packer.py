@@ -242,10 +242,13 @@ class Packer(pickle.Pickler):
         missing = [name for name in needed if name not in scope.values and not hasattr(builtins, name)]
         if missing and "<locals>" in getattr(made, "__qualname__", ""):
             raise pickle.PicklingError(f"{statement.name} is defined in a function, from its local {missing[0]!r}")
+        # These may name the class itself, or one that waits for it.
+        late = names.globals_in_late_annotations(code)
+        needed += [name for name in late if name not in needed and not self._defining[id(scope.values.get(name))]]
         # dataclasses and pydantic look up the names in annotations even when those are not evaluated.
         needed += [
             name
-            for name in names.globals_read_at_once(annotated)
+            for name in names.globals_read_at_once(annotated) + names.globals_in_late_annotations(annotated)
             if name not in needed and not self._is_apart(_globals_of(scope.values.get(name)))
         ]
         before = self._bindings(scope, needed, code, again=True)

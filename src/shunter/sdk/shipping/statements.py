@@ -126,6 +126,8 @@ def wrapped_layers(wrapper: object) -> list[object]:
 
 def members_with_code(cls: type) -> Iterator[tuple[str, FunctionType]]:
     for name, member in vars(cls).items():
+        if name in ("__annotate__", "__annotate_func__"):  # Python's own, since 3.14.
+            continue
         inner = member.fget if isinstance(member, property) else member
         inner = inner.__func__ if isinstance(inner, staticmethod | classmethod) else inner
         if isinstance(function := wrapped_layers(inner)[-1], FunctionType):
@@ -141,7 +143,7 @@ def _resemblance(node: ast.ClassDef, cls: type) -> tuple[bool, bool]:
     declared = {
         each.target.id for each in node.body if isinstance(each, ast.AnnAssign) and isinstance(each.target, ast.Name)
     }
-    fields = set(inspect.get_annotations(cls))
+    fields = _annotated_names(cls)
     constants = [
         (target.id, each.value.value)
         for each in node.body
@@ -155,6 +157,14 @@ def _resemblance(node: ast.ClassDef, cls: type) -> tuple[bool, bool]:
     }
     same_names = declared == fields and all(name in live or name in fields for name, _ in constants)
     return same_names, all(repr(live.get(name)) == repr(value) for name, value in constants)
+
+
+def _annotated_names(cls: type) -> set[str]:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return set(annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF))
+    return set(inspect.get_annotations(cls))
 
 
 def _defines(node: ast.AST, class_name: str) -> TypeGuard[ast.ClassDef]:
