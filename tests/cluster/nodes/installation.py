@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tests.cluster.harness import KubeError, name_of
+from tests.cluster.harness import KubeError, name_of, wait_until
 from tests.cluster.nodes import images
 from tests.kubernetes.trials import WORKFLOW
 
@@ -23,6 +23,7 @@ class Installation:
     def __init__(self, admin):
         self.kube = admin.within("shunter-system")
         self.manifests = self.kube.shunter("install", *FLAGS).stdout
+        self.expected_restarts = {}
 
     def install(self):
         self.kube.kubectl("apply", "--filename=-", input=self.manifests)
@@ -39,15 +40,35 @@ class Installation:
     def pods(self):
         return self.kube.list("Pod")
 
+    def leader(self):
+        holder = self.kube.wait("Lease", "shunter", lambda it: it["spec"].get("holderIdentity"))["spec"]
+        return self.kube.get("Pod", holder["holderIdentity"].partition("_")[0])
+
+    @contextlib.contextmanager
+    def stopped(self):
+        """With no replica at all."""
+        spec = self.kube.get("Deployment", "shunter")["spec"]
+        assert self._troubles() == []
+        self.kube.patch("Deployment", "shunter", {"spec": {"replicas": 0}})
+        try:
+            wait_until(lambda: not self.pods(), "the operator's pods to go")
+            yield
+        finally:
+            self.kube.patch("Deployment", "shunter", {"spec": {"replicas": spec["replicas"]}})
+            self.wait_until_ready()
+
     @property
     def log(self):
         return "".join(self.kube.logs(pod, "operator") for pod in self.pods())
 
     def assert_untroubled(self):
         """Whatever the tests made it do, it had the right to, and it did not crash."""
-        troubles = [line for line in self.log.splitlines() if ":shunter is forbidden" in line or '"exception"' in line]
-        assert troubles == []
-        assert {each["restartCount"] for pod in self.pods() for each in pod["status"]["containerStatuses"]} == {0}
+        assert self._troubles() == []
+        assert self.restarts().items() <= self.expected_restarts.items()
+
+    def restarts(self):
+        statuses = ((name_of(pod), each) for pod in self.pods() for each in pod["status"]["containerStatuses"])
+        return {(pod, each["name"]): each["restartCount"] for pod, each in statuses if each["restartCount"]}
 
     def testimony(self):
         lines = []
@@ -57,6 +78,9 @@ class Installation:
                 lines += self.kube.logs(pod, "operator").splitlines()[-40:]
                 lines += self.kube.logs(pod, "kube-scheduler").splitlines()[-10:]
         return "\n".join(lines)
+
+    def _troubles(self):
+        return [line for line in self.log.splitlines() if ":shunter is forbidden" in line or '"exception"' in line]
 
     def _edit_trainer(self, name, edit):
         """A built-in runtime names an image that the rig cannot pull."""
