@@ -15,7 +15,7 @@ RIG = tests/cluster/rig
 CORPUS_OPTION = $(if $(CORPUS),--corpus="$(CORPUS)")
 CLUSTER_PYTEST = .venv-test/bin/python -m pytest $(CLUSTER_PYTEST_ARGS) $(CORPUS_OPTION)
 
-.PHONY: demo test test-long test-install test-cluster test-plane test-nodes test-containers test-ui kubernetes-programs lint bench bench-scale bench-operator bench-extender bench-tuning bench-ui clean
+.PHONY: demo test test-long test-faults test-install test-cluster test-plane test-nodes test-containers test-ui kubernetes-programs lint bench bench-scale bench-operator bench-extender bench-tuning bench-ui clean
 
 demo: .venv-demo/ready
 	@export SHUNTER_HOME="$(DEMO_HOME)"; trap '.venv-demo/bin/shunter daemon stop >/dev/null' EXIT; \
@@ -28,6 +28,10 @@ test: .venv-test/ready
 test-long: .venv-test/ready
 	.venv-test/bin/python -m compileall -q src
 	.venv-test/bin/python -m pytest -m long $(PYTEST_ARGS) $(CORPUS_OPTION)
+
+# About 20 minutes, so CI leaves it out.
+test-faults: .venv-test/ready
+	.venv-test/bin/python -m tests.core.faults --events 1000000
 
 # Installs the package as users do, so it needs a package index.
 test-install: .venv-newest/ready $(OLDEST_PYTHON)
