@@ -12,8 +12,9 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Ui:
-    def __init__(self, command, env):
-        self.process = subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    def __init__(self, command, env, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        self.process = subprocess.Popen(command, env=env, text=True, **pipes, **options)
         self.link = self.process.stdout.readline().strip()
         assert self.link, self.process.stderr.read()
         self.url, self.token = self.link.split("/#token=")

@@ -123,6 +123,21 @@ def test_focus_stays_on_its_row_as_the_list_changes(visit, own):
     expect(tab.get_by_role("link", name="three")).to_be_focused()
 
 
+def test_a_stalled_job_has_a_badge_until_it_shows_life(visit, own):
+    script = "wait_for('speak')\nwhile True: print('alive'); time.sleep(0.05)"
+    own.start("--name", "quiet", "--warn-silent", "2s", *own.python(script))
+    tab = visit(f"jobs?namespace={own.namespace}")
+    badge = tab.get_by_role("row").filter(has_text="quiet").locator(".badge")
+    expect(badge).to_have_text("Silent")
+    expect(badge).to_have_attribute("title", "it has given no output for over 2s")
+    tab.get_by_role("link", name="quiet").click()
+    expect(region(tab, "Why").get_by_text("no output for over 2s")).to_have_count(1)
+    tab.go_back()
+    expect(badge).to_be_visible()
+    own.open("speak")
+    expect(badge).to_have_count(0)
+
+
 def test_what_users_write_stays_text(visit, own):
     script = f"import shunter; shunter.report({{{MARKUP!r}: 1, 'lost': float('nan')}}); print({MARKUP!r})"
     own("run", "--name", "markup", "--", own.python("")[1], "-c", script)

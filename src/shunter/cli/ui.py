@@ -17,7 +17,7 @@ def ui(jobs: Jobs, port: int | None, openapi: bool) -> None:
     """Serve a web page of jobs, queues, cards and studies.
 
     It prints a link with a secret in it, and serves until Ctrl-C. The page shows what you may see, and changes nothing.
-    It listens only on loopback: from another machine, use `ssh -L 7486:localhost:7486 HOST`.
+    It listens only on loopback: from another machine, use `ssh -L 7486:127.0.0.1:7486 HOST`.
 
     \b
     Examples:

@@ -14,7 +14,7 @@ from shunter.model.study_views import StudyView
 from shunter.model.views import Explanation, JobEvent, JobView, NodeView, QueueView, Reason
 from shunter.sdk.jobs import Jobs, main_step
 from shunter.ui.drawings import Curves, Waterfall, curves_of, waterfall_of
-from shunter.ui.job_index import JobIndex, JobSearch, JobsFound, find
+from shunter.ui.job_index import JobIndex, JobSearch, JobsFound, find, user_of
 from shunter.ui.log_tail import LogSearch, LogTail, read_tail
 from shunter.ui.recent import Recent
 
@@ -54,6 +54,7 @@ class JobDetail(Struct, frozen=True):
     job: JobView
     why: Explanation
     events: list[JobEvent]
+    user: Annotated[str, Meta(description="On a shared daemon, the name of its owner.")]
 
 
 class Api:
@@ -107,9 +108,10 @@ class Api:
 def _detail(jobs: Jobs, name: str) -> JobDetail:
     job = jobs.get(name)
     try:
-        return JobDetail(job, jobs.explain(name), jobs.events(name))
+        return JobDetail(job, jobs.explain(name), jobs.events(name), user_of(job))
     except ForbiddenError as error:  # On a shared daemon, another user's job shows only its outline.
-        return JobDetail(job, Explanation(job.state, f"{name} is {job.state}", (Reason("Private", str(error)),)), [])
+        why = Explanation(job.state, f"{name} is {job.state}", (Reason("Private", str(error)),))
+        return JobDetail(job, why, [], user_of(job))
 
 
 def _waterfall(jobs: Jobs, name: str) -> Waterfall:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from shunter.local.users import find_user
 from shunter.model.state import JobState
 from shunter.model.views import JobList, JobView
 
@@ -18,7 +19,9 @@ _REST = 100
 
 class JobSearch(Struct, frozen=True):
     namespace: Annotated[str, Meta(description="Leave it out for all namespaces.")] = ""
-    q: Annotated[str, Meta(description="Words that a job's name, command, queue, state or labels must all have.")] = ""
+    q: Annotated[
+        str, Meta(description="Words that a job's name, command, user, queue, state or labels must all have.")
+    ] = ""
     state: JobState | None = None
     offset: Annotated[int, Meta(ge=0)] = 0
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
@@ -30,6 +33,7 @@ class JobsFound(Struct, frozen=True):
     jobs: list[JobView]
     total: int
     counts: dict[JobState, int]
+    users: Annotated[dict[int, str], Meta(description="On a shared daemon, the names of these jobs' owners.")]
 
 
 class JobIndex:
@@ -63,10 +67,15 @@ def find(listed: list[tuple[str, JobView]], search: JobSearch) -> JobsFound:
     for word in search.q.casefold().split():
         # `team=a` is a whole label or queue, if any job has that; otherwise it is text like any other.
         whole = [each for each in listed if f"\n{word}\n" in each[0]] if "=" in word else []
-        listed = whole or [each for each in listed if word in each[0] and not word.startswith("queue=")]
+        listed = whole or [each for each in listed if word in each[0] and not word.startswith(("queue=", "user="))]
     jobs = [job for _, job in listed if search.state in (None, job.state)]
     counts = Counter(job.state for _, job in listed)
-    return JobsFound(jobs[search.offset : search.offset + search.limit], len(jobs), dict(counts))
+    page = jobs[search.offset : search.offset + search.limit]
+    return JobsFound(page, len(jobs), dict(counts), {job.owner: user_of(job) for job in page if job.owner is not None})
+
+
+def user_of(job: JobView) -> str:
+    return "" if job.owner is None else find_user(job.owner).name or str(job.owner)
 
 
 def _order(job: JobView) -> tuple[int, float]:
@@ -78,5 +87,6 @@ def _order(job: JobView) -> tuple[int, float]:
 def _text_of(job: JobView) -> str:
     labels = (f"{key}={value}" for key, value in job.labels.items())
     kind = job.framework.rpartition("/")[2]
-    words = (job.name, job.namespace, job.title, f"queue={job.queue}", job.state, kind, *labels)
+    user = [f"user={user_of(job)}"] * (job.owner is not None)
+    words = (job.name, job.namespace, job.title, f"queue={job.queue}", job.state, kind, *user, *labels)
     return "".join(f"\n{word}\n" for word in words).casefold()

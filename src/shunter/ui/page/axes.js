@@ -4,10 +4,13 @@ import { short } from "./format.js";
 import { extent, needsLog, scale } from "./scale.js";
 
 const MOST_TICKS = 12;
+const scoredOf = new WeakMap();
 
 // The trials whose results are compared.
-export function scored({ trials, objective }) {
-  return trials.filter((trial) => ["Complete", "EarlyStopped"].includes(trial.state) && typeof trial.metrics[objective.metric] === "number");
+export function scored(study) {
+  const counts = (trial) => (trial.state === "Complete" || trial.state === "EarlyStopped") && typeof trial.metrics[study.objective.metric] === "number";
+  if (!scoredOf.has(study)) scoredOf.set(study, study.trials.filter(counts));
+  return scoredOf.get(study);
 }
 
 // An axis has a `name`, the `setting` that keeps its `range` in the address, a `scale`, `ticks`, and `of(trial)`,
@@ -23,8 +26,10 @@ export function axesOf(study, query) {
   });
 }
 
-export function isWithin(trial, axes) {
-  return axes.every(({ range, of }) => !range || (of(trial) >= range[0] && of(trial) <= range[1]));
+// Tells of a trial whether it is within the chosen ranges.
+export function within(axes) {
+  const narrowed = axes.filter((axis) => axis.range);
+  return (trial) => narrowed.every(({ range, of }) => of(trial) >= range[0] && of(trial) <= range[1]);
 }
 
 const numeric = (value) => (typeof value === "number" ? value : undefined);

@@ -5,17 +5,17 @@ import { short } from "./format.js";
 import { percent } from "./parts.js";
 import { extent, needsLog, scale } from "./scale.js";
 
-const SIZE = 1000;
+const SIZE = 10000;
 
 // Each of `series` has `points`, a `look`, and maybe `dots`.
 export function chart(series, label, across) {
   const all = series.flatMap((each) => each.points);
-  const heights = all.map(([, y]) => y);
-  const x = scale(extent(all.map(([x]) => x)), { whole: true });
+  const heights = all.map((point) => point[1]);
+  const x = scale(extent(all.map((point) => point[0])), { whole: true });
   const y = scale(extent(heights), { log: needsLog(heights) });
-  const spot = ([right, up]) => `${(SIZE * x.at(right)).toFixed(1)} ${(SIZE * (1 - y.at(up))).toFixed(1)}`;
+  const spot = (point) => `${Math.round(SIZE * x.at(point[0]))} ${Math.round(SIZE * (1 - y.at(point[1])))}`;
   const shape = ({ points, look, dots = points.length === 1 }) =>
-    h("path", { class: `${look} ${dots ? "dots" : ""}`, d: points.map((each, at) => (dots ? `M${spot(each)}h.01` : `${at ? "L" : "M"}${spot(each)}`)).join("") });
+    h("path", { class: `${look} ${dots ? "dots" : ""}`, d: points.map((each, at) => (dots ? `M${spot(each)}h.1` : `${at ? "L" : "M"}${spot(each)}`)).join("") });
   return h(
     "div",
     { class: "chart" },

@@ -3,6 +3,7 @@
 const TOKEN = "shunter-token";
 const feeds = new Map();
 export const pace = { seconds: 1 };
+let changed;
 
 // The token leaves the address at once, so that a link that is passed on does not carry it.
 export function takeToken() {
@@ -11,28 +12,29 @@ export function takeToken() {
   localStorage.setItem(TOKEN, given[1]);
   history.replaceState(null, "", sessionStorage.getItem("wanted") ?? "#/jobs");
   sessionStorage.removeItem("wanted");
-  follow({});
+  follow({}, changed);
 }
 
 // `needs` has an address for each name. So has the answer a feed: `value`, `problem`, `status`, and `stale`
 // while the value is that of the same path with another query.
 export function follow(needs, onChange) {
+  changed = onChange;
   for (const [name, feed] of feeds) {
     if (needs[name] === feed.address) continue;
     feed.stop.abort();
     feeds.delete(name);
-    if (needs[name]?.split("?")[0] === feed.address.split("?")[0]) start(name, needs[name], onChange, feed.value);
+    if (needs[name]?.split("?")[0] === feed.address.split("?")[0]) start(name, needs[name], feed.value);
   }
-  for (const [name, address] of Object.entries(needs)) if (!feeds.has(name)) start(name, address, onChange);
+  for (const [name, address] of Object.entries(needs)) if (!feeds.has(name)) start(name, address);
   return Object.fromEntries(feeds);
 }
 
-async function start(name, address, onChange, value) {
+async function start(name, address, value) {
   const feed = { address, value, stale: true, stop: new AbortController() };
   feeds.set(name, feed);
   while (!feed.stop.signal.aborted) {
     const began = performance.now();
-    if ((await ask(feed)) && !feed.stop.signal.aborted) onChange();
+    if ((await ask(feed)) && !feed.stop.signal.aborted) changed?.();
     await new Promise((go) => setTimeout(go, Math.max(1000 * pace.seconds, 3 * (performance.now() - began))));
     if (document.hidden) await new Promise((go) => document.addEventListener("visibilitychange", go, { once: true }));
   }
@@ -49,7 +51,7 @@ async function ask(feed) {
     if (answer.ok) feed.value = body;
     else if (answer.status < 500 || feed.stale) feed.value = undefined;
     feed.stale = false;
-    if (answer.status === 401) sessionStorage.setItem("wanted", location.hash || "#/jobs");
+    if (answer.status === 401 && location.hash.startsWith("#/")) sessionStorage.setItem("wanted", location.hash);
   } catch {
     Object.assign(feed, { status: 0, tag: null, problem: "`shunter ui` does not answer; start it again" });
   }

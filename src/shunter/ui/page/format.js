@@ -1,6 +1,7 @@
 // Numbers and times in few characters.
 
-export const whole = (count) => count.toLocaleString("en-US");
+// `toLocaleString` would first load its tables, which delays the first view.
+export const whole = (count) => String(count).replace(/\B(?=(\d{3})+$)/g, ",");
 export const plural = (count, word) => `${whole(count)} ${word}${count === 1 ? "" : "s"}`;
 export const ago = (time) => duration(Math.max(1, Math.round(Date.now() / 1000 - time)));
 export const moment = (time) => new Date(time * 1000).toLocaleString();

@@ -14,13 +14,13 @@ const MOST_LISTED = 100;
 export function job(namespace, name, query) {
   const of = (part, settings) => address(["namespaces", namespace, "jobs", name, ...part], settings);
   const chosen = { step: query.get("step"), attempt: query.get("attempt") };
-  const page = (feeds, { job, why, events }) => [
+  const page = (feeds, { job, why, events, user }) => [
     title("Jobs", namespace, job.name, state(job.state), progress(job)),
     h(
       "div",
       { class: "columns" },
       h("div", {}, reasons(job, why), waterfall(feeds.waterfall), curves(feeds.curves), log(feeds.log, job, chosen)),
-      h("div", {}, details(job), replicas(job), history(events)),
+      h("div", {}, details(job, user), replicas(job), history(events)),
     ),
   ];
   return {
@@ -46,7 +46,7 @@ function reasons(job, why) {
   );
 }
 
-function details(job) {
+function details(job, user) {
   const labels = Object.entries(job.labels).map(([key, value]) => {
     const q = `${key}=${value}`;
     return h("a", { href: link(["jobs"], { namespace: job.namespace, q }), class: "line" }, q);
@@ -55,6 +55,7 @@ function details(job) {
   const pairs = [
     ["Runs", job.title && h("code", {}, job.title)],
     ["Kind", [kindOf(job), job.runtime].filter(Boolean).join(", ")],
+    ["User", user && h("a", { href: link(["jobs"], { namespace: job.namespace, q: `user=${user}` }) }, user)],
     ["Namespace", job.namespace],
     ["Queue", h("a", { href: link(["queues"]) }, job.queue + lent)],
     ["Priority", job.priority_class ? `${job.priority_class} (${job.priority})` : job.priority],

@@ -16,7 +16,7 @@ export function jobs(query, about) {
   const field = { type: "search", value: q, oninput, "aria-label": "Search jobs", placeholder: "Search by name, command, queue or label" };
   const nothing = q || chosen || offset ? "No job matches." : "No jobs here yet. Start one with `shunter run -- COMMAND`.";
   const list = (found) => [
-    found.jobs.length ? table(columns(namespace === EVERYWHERE, about), found.jobs, (job) => job.uid) : note(prose(nothing)),
+    found.jobs.length ? table(columns(namespace === EVERYWHERE, about, found.users), found.jobs, (job) => job.uid) : note(prose(nothing)),
     pager(offset, found.total),
   ];
   return {
@@ -31,12 +31,13 @@ export function jobs(query, about) {
 
 export const kindOf = (job) => job.framework.split("/").pop();
 
-function columns(everywhere, about) {
+function columns(everywhere, about, users) {
   // On a cluster, jobs of two kinds may share a name.
   const nameOf = (job) => (about.backend === "kubernetes" ? `${kindOf(job).toLowerCase()}/${job.name}` : job.name);
   return [
     { title: "Name", kind: "name", cell: (job) => h("a", { href: link(["jobs", job.namespace, nameOf(job)]), "data-item": true }, job.name) },
     everywhere && { title: "Namespace", cell: (job) => job.namespace },
+    Object.keys(users).length > 0 && { title: "User", cell: (job) => users[job.owner] },
     { title: "State", cell: (job) => [state(job.state), job.warnings.map((each) => h("span", { class: "badge", title: each.message }, each.code))] },
     { title: "Queue", cell: (job) => job.queue },
     { title: "Priority", kind: "number", cell: (job) => job.priority },

@@ -2,6 +2,7 @@
 
 import { cards } from "./cards.js";
 import { h, patch } from "./dom.js";
+import { earlyNeeds } from "./early.js";
 import { follow, pace, takeToken } from "./feeds.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
@@ -27,7 +28,7 @@ function viewAt({ parts: [section = "jobs", ...names], query }) {
 
 function draw() {
   const place = here();
-  const view = about ? viewAt(place) : { title: "Loading", needs: {}, draw: (feeds) => when(feeds.about, () => null) };
+  const view = about ? viewAt(place) : { title: "Loading", needs: earlyNeeds(place), draw: (feeds) => when(feeds.about, () => null) };
   const feeds = follow({ about: "/about", ...view.needs }, drawSoon);
   if (feeds.about.value && feeds.about.value !== about) {
     about = feeds.about.value;
@@ -66,5 +67,4 @@ listenForKeys([...SECTIONS.keys()]);
 addEventListener("resize", drawSoon);
 addEventListener("hashchange", () => (takeToken(), draw()));
 setInterval(drawSoon, 5000); // Ages grow even when no answer changes.
-takeToken();
 draw();

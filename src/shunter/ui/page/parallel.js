@@ -1,6 +1,6 @@
 // Parallel coordinates: a line for each trial, stronger the better it did. Dragging along an axis narrows the trials.
 
-import { isWithin, scored } from "./axes.js";
+import { scored, within } from "./axes.js";
 import { h } from "./dom.js";
 import { note, panel, percent } from "./parts.js";
 import { adjust, changed } from "./place.js";
@@ -36,8 +36,9 @@ function paint(canvas, study, axes, state) {
     pen.stroke();
   };
   const { metric, direction } = study.objective;
-  const worstFirst = scored(study).sort((one, other) => (direction === "minimize" ? -1 : 1) * (one.metrics[metric] - other.metrics[metric]));
-  const isChosen = (trial) => isWithin(trial, axes) && (!state || trial.state === state);
+  const worstFirst = scored(study).toSorted((one, other) => (direction === "minimize" ? -1 : 1) * (one.metrics[metric] - other.metrics[metric]));
+  const isWithin = within(axes);
+  const isChosen = (trial) => isWithin(trial) && (!state || trial.state === state);
   const chosen = worstFirst.filter(isChosen);
   const ink = (count) => Math.min(1, 8 / Math.sqrt(Math.min(count, BEST_LINES + OTHER_LINES)));
   const others = worstFirst.filter((trial) => !isChosen(trial));

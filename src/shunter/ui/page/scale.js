@@ -1,8 +1,8 @@
 // From values to places between 0 and 1, and back.
 
 export function extent(values) {
-  let [low, high] = [Infinity, -Infinity];
-  for (const value of values) [low, high] = [Math.min(low, value), Math.max(high, value)];
+  const low = values.reduce((least, value) => Math.min(least, value), Infinity);
+  const high = values.reduce((most, value) => Math.max(most, value), -Infinity);
   return low > high ? [0, 1] : [low, high];
 }
 

@@ -1,6 +1,6 @@
 // One study: how far it is, how its parameters bear on the objective, and its trials.
 
-import { axesOf, isWithin, scored } from "./axes.js";
+import { axesOf, scored, within } from "./axes.js";
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { short } from "./format.js";
@@ -13,14 +13,13 @@ import { trials } from "./trials.js";
 export function study(namespace, name, query) {
   const page = (study) => {
     const axes = axesOf(study, query);
-    const within = study.trials.filter((trial) => isWithin(trial, axes));
     const how = [study.algorithm.name, study.early_stopping?.name, `${study.parallel} at a time`, study.state === "Complete" && study.message].filter(Boolean);
     return [
       title("Studies", namespace, name, state(study.state), progress(study), h("span", { class: "muted" }, how.join(" · "))),
       study.message && study.state !== "Complete" && h("section", { class: "panel why", key: "why", "data-state": study.state }, h("p", {}, prose(study.message))),
       h("div", { class: "columns" }, course(study), best(study)),
       parallel(study, axes, query.get("state")),
-      trials(study, within, query),
+      trials(study, study.trials.filter(within(axes)), query),
     ];
   };
   return { title: name, needs: { study: address(["namespaces", namespace, "studies", name]) }, draw: (feeds) => when(feeds.study, page) };
@@ -30,11 +29,12 @@ function course(study) {
   const { metric, direction } = study.objective;
   const point = (trial) => [trial.number, trial.metrics[metric]];
   const [results, records] = [scored(study), []];
-  for (const [number, value] of results.map(point)) {
-    const record = records.at(-1)?.[1];
+  let record;
+  for (const { number, metrics } of results) {
+    const value = metrics[metric];
     if (record !== undefined && (direction === "minimize" ? value >= record : value <= record)) continue;
     if (record !== undefined) records.push([number, record]);
-    records.push([number, value]);
+    records.push([number, (record = value)]);
   }
   if (!results.length) return panel("Progress", null, note(`No trial has ended with a value of ${metric} yet.`));
   const dots = (name, look) => ({ points: results.filter((trial) => trial.state === name).map(point), look: results.length > 500 ? `${look} fine` : look, dots: true });

@@ -31,7 +31,8 @@ export function trials(study, within, query) {
 function comparing(valueOf, falling) {
   const rank = (value) => (typeof value === "number" ? 0 : value === undefined ? 2 : 1);
   return (one, other) => {
-    const [first, second] = [valueOf(one), valueOf(other)];
+    const first = valueOf(one);
+    const second = valueOf(other);
     return rank(first) - rank(second) || (falling ? -1 : 1) * ((first > second) - (first < second));
   };
 }
