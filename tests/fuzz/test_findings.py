@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from shunter.collecting.exposition import read_exposition
 from shunter.collecting.lines import LineReader
 from shunter.local.settings import read_settings
 from shunter.manifests.processes.programs import Expander
@@ -42,6 +43,11 @@ def test_two_numbers_are_not_joined_into_one_duration(text):
 
 def test_an_instance_of_no_card_holds_nothing():
     assert decode_rows("[1g-0],NVIDIA,3000,30:;") == ()
+
+
+def test_a_series_that_is_served_twice_is_named_as_such():
+    reading = read_exposition(b"loss 1\nloss 2\n", ["loss"], "", 1.0)
+    assert (reading.points, reading.names) == ([], {"loss (more than once on the page)"})
 
 
 def test_references_that_never_close_do_not_hang():

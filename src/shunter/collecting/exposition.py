@@ -49,7 +49,7 @@ def read_exposition(body: bytes, wanted: Sequence[str], cursor: str, now: float)
         ]
         if len(found) != 1:
             for each in family:
-                note_name(names, str(each))
+                note_name(names, f"{each} (more than once on the page)" if str(each) == name else str(each))
         elif found[0].value != latest.get(name, 0.0):
             latest[name] = found[0].value
             points.append(Point(name, found[0].value, now))

@@ -62,7 +62,7 @@ class Server:
     async def _admit(self, call: web.Request) -> web.Response:
         try:
             review = msgspec.json.decode(await call.read(), type=AdmissionReview)
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise web.HTTPBadRequest(text=f"this is not an AdmissionReview: {error}") from None
         request = review.request
         try:
@@ -79,7 +79,7 @@ async def _convert(call: web.Request) -> web.Response:
     try:
         data = await call.clone(client_max_size=_LARGEST_LIST_BYTES).read()
         return _answer(converted(msgspec.json.decode(data, type=ConversionReview).request))
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise web.HTTPBadRequest(text=f"this is not a ConversionReview: {error}") from None
 
 
