@@ -122,30 +122,34 @@ def test_the_queue_goes_on_in_its_order_whatever_is_left_of_the_state_files(name
 
 
 @pytest.mark.skipif(not shutil.which("mkfs.ext4"), reason="needs mkfs.ext4")
-def test_a_power_cut_loses_no_acknowledged_job_and_repeats_no_step(namespaced):
-    """The second boot has a copy of the disk, which lacks all that the first had only in memory."""
+@pytest.mark.parametrize("after", ["a start", "an exit"])
+def test_a_power_cut_loses_nothing_and_repeats_nothing(namespaced, after):
+    """The second boot has a copy of the disk, which lacks all that the first had only in memory.
+
+    Any sync would save all that came before it, so the one in question comes last.
+    """
     machine = namespaced
     subprocess.run(["mkfs.ext4", "-q", "disk", "64M"], check=True, capture_output=True)
-    machine.configure(cpu=2)
     boot(machine, "mount -o loop,commit=600 disk home")
     machine.start_daemon()
-    machine.run("ends", "wait_for go; exit 3")
-    machine.run("starts", "exec sleep 600", env={"HALT_AT": "os.replace.1"}, suspended=True)
-    machine.run("waits", "true", after=("starts",))
-    machine.has_started("ends")
-    machine.jobs.resume("starts")
-    until(lambda: "starts 1" in machine.starts() and os.path.lexists("halted-os.replace.1"))
+    halt = {"HALT_AT": "os.replace.1"} if after == "a start" else {}
+    machine.run("job", "wait_for go", env=halt, suspended=True)
+    machine.run("next", "true", after=("job",))
+    machine.jobs.resume("job")
+    until(lambda: machine.starts() and os.path.lexists("halted-os.replace.1") if halt else machine.has_started("job"))
     machine.kill_daemon()
-    machine.open("go")
-    until(lambda: sum("supervisor.main" in str(_command_of(each)) for each in machine.init.children()) == 1)
+    if after == "an exit":
+        machine.open("go")
+        until(lambda: not any("supervisor.main" in str(_command_of(each)) for each in machine.init.children()))
     shutil.copyfile("disk", "copy")
     machine.shut_down()
 
+    machine.open("go")
     boot(machine, "mount -o loop copy home")
     machine.start_daemon()
-    ended = [machine.finish(name) for name in ("ends", "starts", "waits")]
-    assert [(job.exit_code, job.reason) for job in ended] == [(3, "Error"), (None, "Lost"), (130, "PrerequisiteFailed")]
-    assert machine.starts() == ["ends 1", "starts 1"]
+    ended = [machine.finish(name).reason for name in ("job", "next")]
+    assert ended == (["Lost", "PrerequisiteFailed"] if after == "a start" else ["Succeeded"] * 2)
+    assert machine.starts().count("job 1") == 1
 
 
 def _command_of(process):

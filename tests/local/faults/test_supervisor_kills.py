@@ -16,7 +16,7 @@ PHASES = {
     "claimed": ("os.fork.1", False),
     "pids-unsaved": ("os.replace.1", True),
     "running": ("os.waitpid.1", True),
-    "exit-unsaved": ("os.replace.2", True),
+    "exit-unsaved": ("os.fchmod.3", True),
     "exit-saved": ("os._exit.1", True),
 }
 ENDS_AT_ONCE = ("exit-unsaved", "exit-saved")
