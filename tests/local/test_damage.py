@@ -79,6 +79,7 @@ HARMS = {
     "first page": ("stopped", lambda db, wal: overwrite(db, 100, b"\xff" * 3000), "is malformed", [60]),
     "cut at a page": ("stopped", lambda db, wal: os.truncate(db, db.stat().st_size - PAGE), "malformed", range(50, 61)),
     "cut in a page": ("stopped", lambda db, wal: os.truncate(db, db.stat().st_size - 9), "cut short", range(50, 61)),
+    "table lost": ("stopped", lambda db, wal: change(db.parent, "DROP TABLE commits"), "no such table", [60]),
     "emptied": ("stopped", lambda db, wal: os.truncate(db, 0), "it is empty", [0]),
     "removed": ("stopped", lambda db, wal: db.unlink(), "it is missing", [0]),
     "orphaned log": ("killed", lambda db, wal: db.unlink(), "it is missing", range(11)),
@@ -103,7 +104,7 @@ def test_damage_is_refused_untouched_and_repaired(made, tmp_path, harm):
     assert len(names) in kept
     assert names == [name for name in NAMES if name in names]
     assert said.startswith(f"kept {len(names)} jobs")
-    assert ("\nlost " in said) == (harm not in ("header", "first page"))
+    assert ("\nlost " in said) == (harm not in ("header", "first page", "table lost"))
     assert bytes_of(*folder.glob("damaged-*")) == before
 
 

@@ -25,6 +25,7 @@ WAL, WAL_INDEX, COUNT = "-wal", "-shm", "-count"
 PAGE_BYTES = 4096
 _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _DAMAGE_WORDS = ("malformed JSON", "Could not decode to UTF-8", "unsupported file format")
+_NOT_IN_SCHEMA = ("no such table", "no such column")
 
 _Value = TypeVar("_Value")
 
@@ -62,7 +63,7 @@ class Database(sqlite3.Connection):
             raise damaged(self.path, f"{what} cannot be read ({error})") from None
 
     def explain(self, error: sqlite3.Error, verb: str = "use") -> UnavailableError:
-        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE_CODES:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE_CODES or str(error).startswith(_NOT_IN_SCHEMA):
             return damaged(self.path, str(error))
         if words := next((each for each in _DAMAGE_WORDS if str(error).startswith(each)), None):
             return damaged(self.path, words.lower())  # The rest may quote another user's record.
