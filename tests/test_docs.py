@@ -1,78 +1,189 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""Every block of the manual is claimed by a test, and reads. tests/manual runs those that start jobs."""
 
+import ast
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
+from unittest.mock import Mock
 
 import pytest
+import yaml
 
 from shunter.local.settings import read_settings
+from shunter.manifests.queued.frameworks import read_frameworks
+from shunter.manifests.sharing.asks import read_containers
+from shunter.manifests.sharing.config import DeviceConfig
 from tests.harness import ROOT
+from tests.local.test_cards import OVER
+from tests.manual.blocks import PAGES, block, blocks_of, claimed
+from tests.surface.interfaces import every_command
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/tracing/README.md"]
+COMMANDS = dict(every_command())
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+TEST_OF_EXAMPLE = {
+    "allreduce.py": "test_frameworks.py::test_torch_all_reduces_over_two_nodes_of_two_processes",
+    "custom-collector/Dockerfile": "test_docs.py::test_the_collectors_image_has_what_its_experiment_runs",
+    **dict.fromkeys(
+        ("custom-collector/collector.py", "custom-collector/experiment.yaml", "custom-collector/train.py"),
+        "local/test_experiments.py::test_the_example_collector_reports_through_a_restart_of_the_daemon",
+    ),
+    "digits_ddp.py": "test_frameworks.py::test_the_demo_trains_and_draws_its_waterfall",
+    "jax_allgather.py": "test_frameworks.py::test_jax_gathers_over_two_nodes",
+    "pytorchjob.yaml": "manual/test_commands.py::test_a_pytorchjob",
+    "queues/two-teams.yaml": "manual/test_commands.py::test_queues",
+    "tracing/collector.yaml": "test_docs.py::test_the_collectors_settings_name_only_what_they_define",
+    "tracing/traced_job.py": "manual/test_commands.py::test_tracing",
+    "tune_digits.py": "sdk/test_optimizer.py::test_early_stopping_saves_epochs_of_a_real_model_at_the_same_accuracy",
+    "xgboost_digits.py": "test_frameworks.py::test_xgboost_workers_agree_on_one_model",
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def test_every_block_is_claimed():
+    unclaimed = {each for page in PAGES for each in blocks_of(page)} - claimed()
+    assert not unclaimed, f"no test calls block(PAGE, WORDS) for {', '.join(sorted(map(str, unclaimed)))}"
+
+
+def test_every_example_has_a_test():
+    files = (path for path in ROOT.glob("examples/**/*") if path.is_file() and path.suffix not in (".md", ".pyc"))
+    assert {str(path.relative_to(ROOT / "examples")) for path in files} == set(TEST_OF_EXAMPLE)
+    for path, _, name in (test.partition("::") for test in TEST_OF_EXAMPLE.values()):
+        assert f"def {name}(" in (ROOT / "tests" / path).read_text()
+
+
+def command_of(words):
+    path = max((path for path in COMMANDS if words[: len(path.split())] == path.split()), key=len)
+    return COMMANDS[path], words[len(path.split()) :]
+
+
+def parse(fenced):
+    """As far as that can be done without running it."""
+    assert fenced.commands
+    for line in fenced.commands:
+        subprocess.run(["sh", "-n", "-c", line], check=True)
+        lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
+        for part in re.split(r"\0[|&;>]+\0", "\0".join(lexer)):
+            words = part.split("\0")
+            if words[0] == "shunter":
+                command, arguments = command_of(words)
+                assert command.name != "shunter", f"{fenced}: there is no such command"
+                command.make_context(command.name, arguments)
+            assert all((ROOT / word).exists() for word in words if word.startswith(("deploy/", "examples/")))
 
 
 @pytest.mark.parametrize(
-    ("page", "output"),
+    "find",
     [
-        ("README.md", "training with 0.1"),
-        ("docs/python.md", "{'loss': 0.025}"),
-        ("docs/tuning.md", "{'depth': 3, 'optimizer': 'adam'}"),
+        lambda: block("README.md", "make demo"),
+        lambda: block("README.md", "shunter install"),
+        lambda: block("docs/containers.md", "--backend container"),
+        lambda: block("docs/install.md", "docker build"),
+        lambda: block("docs/install.md", "create rolebinding"),
+        lambda: block("docs/install.md", "shunter uninstall"),
+        lambda: block("docs/kubernetes.md", "shunter operator"),
+        lambda: block("docs/kubernetes-client.md", "SHUNTER_BACKEND"),
+        lambda: block("docs/shared.md", "systemctl enable"),
     ],
 )
-def test_python_examples(shunter, page, output):
-    (shunter.folder / "example.py").write_text(*blocks(page, "python"))
-    assert subprocess.check_output([sys.executable, "example.py"], text=True) == f"{output}\n"
+def test_commands_that_need_a_cluster_an_engine_or_systemd_parse(find):
+    parse(find())
 
 
-def test_the_readmes_commands(shunter):
-    (shunter.folder / "examples").symlink_to(ROOT / "examples")
-    lines = [line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("shunter")]
-    run, jobs, trace = (shunter(*shlex.split(line)[1:], env={"PATH": "/nonexistent"}).stdout for line in lines)
-    assert "[node-1] rank 1 of 2" in run
-    assert re.search(r"first +Complete", jobs)
-    assert "replica node-1" in trace
+@pytest.mark.parametrize("page", PAGES)
+def test_the_commands_options_extras_and_targets_that_are_named_exist(page):
+    text = (ROOT / page).read_text()
+    for span in re.findall(r"`(shunter [a-z][^`|]*)[`|]", text):
+        command, arguments = command_of(span.partition(" -- ")[0].split())
+        assert command.name != "shunter", span
+        known = {"--help", *(flag for each in command.params for flag in each.opts + each.secondary_opts)}
+        assert {word.partition("=")[0] for word in arguments if re.match(r"--?\w", word)} <= known, span
+    for source, names in re.findall(r"pip install ['\"]?([\w.]+)\[([\w,]+)\](?! @)", text):
+        assert source == ".", "no index has Shunter, so install it from its folder"
+        assert set(names.split(",")) <= set(EXTRAS)
+    targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
+    assert set(re.findall(r"(?m)(?:`|^)make ([\w-]+)(?=`| +#| [A-Z]+=|$)", text)) <= set(targets)
 
 
-def test_the_example_of_tuning(shunter):
-    (shunter.folder / "train.py").write_text("import sys; print('loss=' + sys.argv[2])")
-    (commands,) = blocks("docs/tuning.md", "sh")
-    *_, exported = (shunter(*shlex.split(line)[1:]).stdout for line in commands.splitlines())
-    assert exported.count('"Complete"') == 10
-
-
-def test_the_example_of_queues(alone):
-    alone.configure("[machine]\ncpu = 32\nmemory = '128Gi'\ngpus = [" + "{ memory = '40Gi' }," * 4 + "]")
-    (alone.folder / "examples").symlink_to(ROOT / "examples")
-    (commands,), (answer,) = blocks("docs/queues.md", "sh"), blocks("docs/queues.md", "text")
-    outputs = []
-    for words in map(shlex.split, commands.splitlines()):
-        if words[1] == "why":
-            alone.reach("release", "Running")
-        outputs.append(alone(*words[1:]).stdout)
-    assert answer in outputs and answer in blocks("README.md", "text")
-
-
-def test_the_example_scheduling_settings(tmp_path):
-    (tmp_path / "config.toml").write_text(*blocks("docs/queues.md", "toml"))
-    assert read_settings(tmp_path / "config.toml").defaults.min_run_seconds == 300
-
-
-def test_the_example_settings(tmp_path):
-    (tmp_path / "config.toml").write_text(*blocks("docs/one-machine.md", "toml"))
-    assert [card.id for card in read_settings(tmp_path / "config.toml").cards] == ["0", "3"]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.fixture
+def settings(tmp_path):
+    def read(fenced):
+        (tmp_path / "config.toml").write_text(fenced.text)
+        return read_settings(tmp_path / "config.toml")
+
+    return read
+
+
+def test_settings(settings):
+    assert settings(block("docs/queues.md", "[scheduling]")).defaults.min_run_seconds == 300
+    assert [card.id for card in settings(block("docs/one-machine.md", "[machine]")).cards] == ["0", "3"]
+    cards = settings(block("docs/gpus.md", "[machine]")).cards
+    assert [(card.id, card.slots, card.numa) for card in cards] == [("1", 4, 0), ("GPU-8f6a2c1e", 10, 1)]
+    assert settings(block("docs/unattended.md", "[stalls]")).stalls.idle == (1800, 4 * 3600)
+    assert settings(block("docs/unattended.md", "[retention]")).retention.history_jobs == 50_000
+
+
+def test_a_trainjob_alone_and_with_initializers(alone):
+    job = yaml.safe_load(block("docs/trainjob.md", "kind: TrainJob").text)
+    fetching = job | {"spec": job["spec"] | yaml.safe_load(block("docs/trainjob.md", "initializer:").text)["spec"]}
+    fetching["metadata"] = {"name": "fetching"}
+    report = alone("apply", "--dry-run", "-f", "-", input=yaml.safe_dump_all([job, fetching])).stdout
+    assert report.count(" valid") == 2
+
+
+def test_a_pod_with_a_share():
+    (main,) = read_containers(yaml.safe_load(block("docs/sharing.md", "kind: Pod").text)["spec"], DeviceConfig())
+    assert (main.share.memory_bytes, main.share.cores) == (16 * 2**30, 30)
+
+
+def test_a_framework():
+    assert "Render" in [each.api.kind for each in read_frameworks([block("docs/other-jobs.md", "kind: Render").text])]
+
+
+def test_the_message_for_a_misspelt_field(alone):
+    queue = "apiVersion: kueue.x-k8s.io/v1beta2\nkind: ClusterQueue\nmetadata: {name: team-a}\nspec:\n  premption: {}"
+    (alone.folder / "queues.yaml").write_text("\n" * 7 + queue)
+    assert block("docs/manifests.md", "premption").text in alone("apply", "-f", "queues.yaml", code=2).stderr
+
+
+def test_the_watchdogs_message():
+    assert block("docs/gpus.md", "over its share").text == f"{OVER}\n"
+
+
+def test_the_limit_for_an_older_pytorch_is_the_fraction_that_a_newer_one_is_given():
+    torch = Mock(**{"cuda.get_device_properties.return_value.total_memory": 40 * 2**30})
+    names = {"torch": torch, "os": Mock(environ={"SHUNTER_GPU_MEMORY": "8192,4096"})}
+    exec(block("docs/gpus.md", "set_per_process_memory_fraction").text, names)
+    torch.cuda.set_per_process_memory_fraction.assert_called_once_with(0.175)
+
+
+def test_the_collectors_image_has_what_its_experiment_runs():
+    folder = ROOT / "examples/custom-collector"
+    *files, place = re.search(r"(?m)^COPY (.*)", (folder / "Dockerfile").read_text())[1].split()
+    scripts = re.findall(r"examples/\S+\.py", (folder / "experiment.yaml").read_text())
+    assert sorted(place + name for name in files) == sorted(scripts)
+    trees = [node for name in files for node in ast.walk(ast.parse((folder / name).read_text()))]
+    imported = {alias.name for node in trees if isinstance(node, ast.Import) for alias in node.names}
+    assert imported - sys.stdlib_module_names == {"grpc"}
+
+
+def test_the_collectors_settings_name_only_what_they_define():
+    settings = yaml.safe_load((ROOT / "examples/tracing/collector.yaml").read_text())
+    assert settings["service"]["pipelines"]["traces"] == {
+        part: [*settings[part]] for part in ("receivers", "exporters")
+    }
+    port = settings["receivers"]["otlp"]["protocols"]["http"]["endpoint"].rpartition(":")[2]
+    fenced = block("examples/tracing/README.md", "opentelemetry-collector")
+    assert f"localhost:{port} " in fenced.text and f":{port}:{port} " in fenced.text
+    parse(fenced)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.harness import ROOT
+from tests.manual.blocks import block
 
 EXAMPLES = ROOT / "examples"
 
@@ -38,3 +39,5 @@ def test_the_demo_trains_and_draws_its_waterfall(shunter):
     assert "on 2 nodes" in output
     assert float(re.search(r"Accuracy on 450 held-out digits: ([\d.]+)%", output)[1]) > 95
     assert re.search(r"replica node-1 .*\n(.*\n)+ +epoch x12 .*█", output)
+    spans = re.findall(r"(?m)^( *[a-z].*?) +[\d.]+m?s ", block("README.md", "SPAN ").text)
+    assert len(spans) > 10 and all(f"\n{span} " in output for span in spans)

@@ -17,6 +17,7 @@ from tests.cluster.hami import annotation, container, gpu_pod, rows_of
 from tests.cluster.harness import Operator, Plane, free_port, program, stays, wait_until
 from tests.cluster.plane.training import QUEUE, gpu_queue, pods_of, pytorch_job, record_when, status_when, told
 from tests.cluster.waiting import witnesses
+from tests.manual.blocks import block
 
 SCHEDULER = "default-scheduler"
 
@@ -92,7 +93,7 @@ def test_a_refused_pod_is_told_what_why_would_say_and_is_placed_once_the_other_i
     kubelet.run("holder-worker-0")
     kube.create([sharing_job("twin", 1, 9000), gpu_pod("b", gpumem=9000)])
     message = told(kube, "b", "FilteringFailed")
-    assert message.endswith("the nearest is GPU GPU-n0-0 with 5.86Gi free: 2.93Gi short; held by holder")
+    assert ["Warning", "FilteringFailed", *message.split()] == block("docs/sharing.md", "FilteringFailed").text.split()
     why = json.loads(kube.shunter("why", "twin", "--backend=kubernetes", "--output=json").stdout)
     assert message == "; ".join(reason["message"] for reason in why["reasons"][:2])
     for name in ("twin", "holder"):
