@@ -81,7 +81,7 @@ class _Version(BaseHTTPRequestHandler):
 
     def do_GET(self):
         body = b'{"Version": "1.2.3", "ApiVersion": "1.45", "major": "1", "minor": "34", "gitVersion": "v1.34.99"}'
-        self.send_response(200 if self.path.partition("?")[0].rstrip("/").endswith("version") else 403)
+        self.send_response(200 if self.path.partition("?")[0].rstrip("/").endswith(("version", "/apis")) else 403)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
