@@ -127,12 +127,13 @@ class Conformance:
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             mine = "/".join(os.environ[name] for name in ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE"))
             if os.environ["RANK"] == "0":
+                socket.getaddrinfo(host, port)  # On a cluster, the name of a pod comes a moment after the pod.
                 server = socket.create_server(("", port))
                 return print(*sorted([mine, *(server.accept()[0].recv(99).decode() for _ in range(3))]))
             while True:
                 try:
                     return socket.create_connection((host, port)).sendall(mine.encode())
-                except OSError:  # On a cluster, the name of a pod comes a moment after the pod.
+                except OSError:  # Rank 0 may not have started.
                     time.sleep(0.05)
 
         name = client.train("python", trainer=CustomTrainer(func=meet, num_nodes=2), options=[options.ProcsPerNode(2)])

@@ -71,7 +71,7 @@ class _Node:
         count = int(everyone[0]["LOCAL_WORLD_SIZE"])
         if order["cpus"] or count > 1:  # Otherwise every process starts a thread for each core of the machine.
             environ.setdefault("OMP_NUM_THREADS", str(max(1, order["cpus"] // count)))
-        if not is_rank and everyone[0]["NODE_RANK"] != "0":
+        if not is_rank and everyone[0]["WORLD_SIZE"] != "1":
             _wait_for_names([everyone[0]["MASTER_ADDR"]])
         return self._run(command, [environ | told | self._explicit_among(told) for told in everyone]).exit_code
 
