@@ -85,18 +85,21 @@ class Unsuspended:
 class Audit:
     """The controller's writes, as the API server logs them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quiet_seconds: float = QUIET_SECONDS) -> None:
+        self._quiet_seconds = quiet_seconds
         policy, self._log, self._counted = folder / "policy.json", folder / "audit.log", 0
         policy.write_text(json.dumps(AUDIT_POLICY))
-        self.flags = f"--audit-policy-file {policy} --audit-log-path {self._log}"
+        self.flags = f"--audit-policy-file {policy} --audit-log-path {self._log} --audit-log-maxsize 10000"
 
     def writes_until_quiet(self) -> collections.Counter[str]:
         """Since the last call. A Lease is renewed for ever, so that counts but does not break the quiet."""
         writes: collections.Counter[str] = collections.Counter()
-        for _ in range(50):
-            time.sleep(QUIET_SECONDS)
-            lines = self._log.read_text().split("\n")[self._counted : -1]
-            self._counted += len(lines)
+        for _ in range(300):
+            time.sleep(self._quiet_seconds)
+            with self._log.open("rb") as log:
+                log.seek(self._counted)
+                lines = [line for line in log if line.endswith(b"\n")]
+            self._counted += sum(map(len, lines))
             new = [self._describe(json.loads(line)) for line in lines]
             writes.update(new)
             if all(each.endswith(" leases") for each in new):
