@@ -41,8 +41,8 @@ def halt_at(moment):
         left[0] -= 1
         if left[0] == 0 and os.getpid() == supervisor:
             os.symlink(str(supervisor), f"{FOLDER}/halted-{moment}")
-            while True:
-                time.sleep(600)
+            time.sleep(600)
+            os._exit(1)  # The test has failed, and never killed it.
         return function(*arguments, **options)
 
     setattr(sys.modules[module], name, halting)
