@@ -77,17 +77,17 @@ class Trial:
     steps: int = 0
     """How many values of the objective it has given."""
 
-    def __post_init__(self, find_job: Callable[[], TrainJob]) -> None:
-        self._find_job = find_job
+    def __post_init__(self, _find_job: Callable[[], TrainJob]) -> None:
+        self._fetch = _find_job
 
     @cached_property
     def trainjob(self) -> TrainJob:
         """It is fetched when it is first read, so that a large study costs one request."""
-        return self._find_job()
+        return self._fetch()
 
     def __getstate__(self) -> dict[str, Any]:
         """A client cannot be pickled, so a copy has its `trainjob` only if that has been read."""
-        return {name: value for name, value in vars(self).items() if name != "_find_job"}
+        return {name: value for name, value in vars(self).items() if name != "_fetch"}
 
 
 @dataclass
