@@ -136,7 +136,9 @@ class Sleepers:
                 runs += met
             else:
                 del self._risen[root]
-        return heapq.merge(*runs) if len(runs) > 1 else runs and runs[0]
+        if len(runs) > 1:
+            return heapq.merge(*runs)
+        return runs[0] if runs else ()
 
 
 _WOKEN_BY = {change: [level for level in Change if level >= change] for change in Change}
