@@ -20,7 +20,7 @@ from playwright.sync_api import Browser, sync_playwright
 
 from shunter.control.actions import Record
 from shunter.local.home import Home
-from shunter.local.store import Store
+from shunter.local.storage.store import Store
 from shunter.local.tuning.records import Records
 from shunter.model.status import JobStatus, advance
 from shunter.tuning.progress import Progress

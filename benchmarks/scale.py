@@ -61,7 +61,7 @@ def sweep(keep: int) -> Figures:
     from shunter.local.home import Home
     from shunter.local.retention import Removal, Sweeper
     from shunter.local.settings import Retention
-    from shunter.local.store import Store
+    from shunter.local.storage.store import Store
 
     async def timed() -> Figures:
         store = Store(Home.find().database)

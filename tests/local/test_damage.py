@@ -10,11 +10,11 @@ import subprocess
 
 import pytest
 
-from shunter.local import schema
-from shunter.local.database import DamagedError
 from shunter.local.home import Home
-from shunter.local.repair import repair_home
-from shunter.local.store import Store
+from shunter.local.storage import schema
+from shunter.local.storage.database import DamagedError
+from shunter.local.storage.repair import repair_home
+from shunter.local.storage.store import Store
 from shunter.model.errors import UnavailableError
 from shunter.server.backend import ListQuery
 from tests.harness import is_alive, until
@@ -136,7 +136,9 @@ def test_garbage_on_any_page_is_named_as_damage_and_costs_few_jobs(made, tmp_pat
 def test_a_newer_database_is_neither_opened_nor_repaired(made, tmp_path, monkeypatch, left_by):
     folder = shutil.copytree(made / "stopped", tmp_path / "stopped")
     with monkeypatch.context() as patch:
-        patch.setattr("shunter.local.database.MIGRATIONS", [*schema.MIGRATIONS, "ALTER TABLE jobs ADD COLUMN new"])
+        patch.setattr(
+            "shunter.local.storage.database.MIGRATIONS", [*schema.MIGRATIONS, "ALTER TABLE jobs ADD COLUMN new"]
+        )
         with contextlib.closing(Store(folder / "shunter.db").db) as db:
             assert db.number("SELECT count(*) FROM jobs WHERE new IS NULL") == 60
             subprocess.run(["cp", "-r", folder, tmp_path / "killed"], check=True)
@@ -151,7 +153,9 @@ def test_a_newer_database_is_neither_opened_nor_repaired(made, tmp_path, monkeyp
 def test_a_migration_that_fails_changes_nothing(made, tmp_path, monkeypatch):
     folder = shutil.copytree(made / "stopped", tmp_path / "home")
     with monkeypatch.context() as patch:
-        patch.setattr("shunter.local.database.MIGRATIONS", [*schema.MIGRATIONS, "DELETE FROM jobs; DROP TABLE absent"])
+        patch.setattr(
+            "shunter.local.storage.database.MIGRATIONS", [*schema.MIGRATIONS, "DELETE FROM jobs; DROP TABLE absent"]
+        )
         with pytest.raises(UnavailableError, match="no such table: absent"):
             Store(folder / "shunter.db")
     assert names_in(folder) == NAMES

@@ -10,7 +10,7 @@ from shunter.control.actions import Record
 from shunter.local.home import Home
 from shunter.local.retention import Removal, Sweeper
 from shunter.local.settings import Retention, read_settings
-from shunter.local.store import Store
+from shunter.local.storage.store import Store
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus, advance
 from shunter.model.transitions import Finished, Submitted

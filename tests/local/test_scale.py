@@ -7,7 +7,7 @@ import pytest
 
 from shunter.local import logs
 from shunter.local.home import Home
-from shunter.local.store import Store
+from shunter.local.storage.store import Store
 from shunter.model.state import JobState
 from shunter.sdk.connection import Connection
 from shunter.sdk.lines import last_lines

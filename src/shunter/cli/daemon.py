@@ -85,7 +85,7 @@ def repair() -> None:
     Examples:
       shunter daemon repair
     """
-    from shunter.local.repair import repair_home
+    from shunter.local.storage.repair import repair_home
 
     home = Home.find()
     print(*map(printable, repair_home(home, lambda: _stop(home))), sep="\n")

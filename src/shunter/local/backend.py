@@ -18,7 +18,6 @@ from shunter.control.waiting import NEEDS_A_CHANGE
 from shunter.local import clock, logs
 from shunter.local.administration import Administration
 from shunter.local.collector import Collector
-from shunter.local.database import DamagedError
 from shunter.local.endings import StudyEndings
 from shunter.local.home import Home, remove_folder
 from shunter.local.hooks import HookCalls
@@ -28,7 +27,8 @@ from shunter.local.reruns import submission_again
 from shunter.local.retention import Removal, Sweeper
 from shunter.local.scheduler import Wiring
 from shunter.local.stalls import StallWatch
-from shunter.local.store import Store, StoredJob
+from shunter.local.storage.database import DamagedError
+from shunter.local.storage.store import Store, StoredJob
 from shunter.local.supervisor.uptime import uptime
 from shunter.local.tuning.studies import LocalStudies
 from shunter.model import views

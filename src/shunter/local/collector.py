@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from shunter.local import clock, journals
-from shunter.local.database import DamagedError
 from shunter.local.home import Home
 from shunter.local.outbox import Outbox, Parcel, concerns_export
-from shunter.local.store import Store, StoredJob
+from shunter.local.storage.database import DamagedError
+from shunter.local.storage.store import Store, StoredJob
 from shunter.local.users import at_most, open_plain
 from shunter.model.job import Job
 from shunter.model.study import Study

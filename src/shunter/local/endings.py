@@ -7,7 +7,7 @@ from collections.abc import Callable
 from shunter.control import events
 from shunter.local.hooks import HookCalls
 from shunter.local.scheduler import Scheduler
-from shunter.local.store import Store
+from shunter.local.storage.store import Store
 from shunter.local.tuning.records import Records
 from shunter.model.errors import NotFoundError
 from shunter.model.study_views import StudyView

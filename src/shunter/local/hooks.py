@@ -18,7 +18,7 @@ from shunter.local.home import Home, remove_folder
 from shunter.local.hook_orders import COMMAND, WEBHOOK, hook_order
 from shunter.local.orders import step_mark
 from shunter.local.runner import Runners, StepEvent, StepKey
-from shunter.local.store import Store
+from shunter.local.storage.store import Store
 from shunter.local.supervisor import protocol
 from shunter.local.users import open_plain, unreadable
 from shunter.model.errors import UnavailableError

@@ -14,7 +14,7 @@ from shunter.local.endings import StudyEndings
 from shunter.local.home import Home
 from shunter.local.hooks import HookCalls
 from shunter.local.shared.rules import check_submission
-from shunter.local.store import Store, StoredJob
+from shunter.local.storage.store import Store, StoredJob
 from shunter.local.supervisor import limits
 from shunter.model.errors import ConflictError, InvalidInputError, NotFoundError, ShunterError
 from shunter.model.job import DEFAULT_NAMESPACE, Job

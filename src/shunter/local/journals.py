@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shunter.injob.journal import LONGEST_LINE
 from shunter.local.home import Home, JobFolder
-from shunter.local.store import Store, StoredJob
+from shunter.local.storage.store import Store, StoredJob
 from shunter.local.users import at_most, open_plain, unreadable
 from shunter.model.job import Job
 from shunter.model.views import Span

@@ -7,7 +7,7 @@ import re
 from msgspec.structs import replace
 
 from shunter.injob import variables
-from shunter.local.store import Store, StoredJob
+from shunter.local.storage.store import Store, StoredJob
 from shunter.model.errors import ConflictError
 from shunter.model.job import Job
 from shunter.model.submission import Submission

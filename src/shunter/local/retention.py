@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from shunter.local.home import Home, JobFolder, remove_folder
 from shunter.local.settings import Retention
-from shunter.local.store import Store, as_json
+from shunter.local.storage.store import Store, as_json
 from shunter.local.supervisor import protocol
 from shunter.model.errors import ShunterError
 from shunter.model.job import Job

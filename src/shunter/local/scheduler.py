@@ -16,14 +16,15 @@ from msgspec.structs import replace
 from shunter.control import events
 from shunter.control.actions import Action, Launch, Record, Remember, ReservePort, Stop
 from shunter.control.controller import Controller
-from shunter.local import clock, redating
-from shunter.local.database import DamagedError
+from shunter.local import clock
 from shunter.local.disk import Disk
 from shunter.local.home import Home
 from shunter.local.orders import Orders, orders_for
 from shunter.local.ports import free_ports
 from shunter.local.runner import Runners, StepEvent, StepKey
-from shunter.local.store import Store
+from shunter.local.storage import redating
+from shunter.local.storage.database import DamagedError
+from shunter.local.storage.store import Store
 from shunter.local.supervisor import protocol
 from shunter.model.errors import ShunterError, UnavailableError
 from shunter.model.job import Job

@@ -17,7 +17,7 @@ from shunter.local.journals import import_reports
 from shunter.local.logs import COLLECTOR_STEP
 from shunter.local.orders import step_mark, surroundings_of
 from shunter.local.runner import Runner, StepEvent, StepKey
-from shunter.local.store import Store, StoredJob
+from shunter.local.storage.store import Store, StoredJob
 from shunter.local.tuning.jobs import TrialJobs
 from shunter.local.tuning.places import job_uid
 from shunter.local.users import open_plain

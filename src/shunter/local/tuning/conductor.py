@@ -19,7 +19,7 @@ from shunter.local import clock
 from shunter.local.home import Home
 from shunter.local.scheduler import Scheduler
 from shunter.local.shared.rules import check_submission
-from shunter.local.store import Store, StoredJob
+from shunter.local.storage.store import Store, StoredJob
 from shunter.local.tuning.collectors import Collectors
 from shunter.local.tuning.jobs import TrialJobs
 from shunter.local.tuning.places import job_uid

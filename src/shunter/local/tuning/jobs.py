@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from shunter.injob import variables
 from shunter.local.home import Home
 from shunter.local.ports import free_ports
-from shunter.local.store import Store
+from shunter.local.storage.store import Store
 from shunter.local.tuning.places import Places, job_uid
 from shunter.local.users import is_acting, open_plain, write_plain
 from shunter.model.containment import Containment, Mount

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import json, msgpack
 
-from shunter.local.database import DamagedError
-from shunter.local.store import Store, as_json
+from shunter.local.storage.database import DamagedError
+from shunter.local.storage.store import Store, as_json
 from shunter.model.study import Study
 from shunter.model.study_views import StudyView
 from shunter.model.submission import StudySubmission

@@ -13,10 +13,10 @@ from shunter.control import events
 from shunter.local import clock
 from shunter.local.administration import Administration
 from shunter.local.collector import Collector
-from shunter.local.database import DamagedError
 from shunter.local.home import Home, remove_folder
 from shunter.local.intake import Intake
-from shunter.local.store import Store, StoredJob
+from shunter.local.storage.database import DamagedError
+from shunter.local.storage.store import Store, StoredJob
 from shunter.local.tuning.conductor import Conductor, Wiring
 from shunter.local.tuning.jobs import TrialJobs
 from shunter.local.tuning.records import Records

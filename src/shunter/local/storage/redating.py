@@ -4,9 +4,9 @@ from msgspec import json
 from msgspec.structs import replace
 
 from shunter.local import clock
-from shunter.local.database import DamagedError
-from shunter.local.remembered import FRAME_KEY
-from shunter.local.store import Store, as_json
+from shunter.local.storage.database import DamagedError
+from shunter.local.storage.remembered import FRAME_KEY
+from shunter.local.storage.store import Store, as_json
 from shunter.model.status import fold
 from shunter.model.transitions import Requeued, Transition
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shunter.local.database import PAGE_BYTES, Database, beside
+from shunter.local.storage.database import PAGE_BYTES, Database, beside
 
 _TABLES = "jobs", "submissions", "points", "remembered", "studies", "study_submissions", "trials", "hooks"
 """With `transitions`, all that cannot be worked out again."""

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from msgspec import json, msgpack
 
 from shunter.control.actions import Record
-from shunter.local.database import DamagedError, Database, open_database
-from shunter.local.remembered import check_remembered
+from shunter.local.storage.database import DamagedError, Database, open_database
+from shunter.local.storage.remembered import check_remembered
 from shunter.model.job import Job
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus

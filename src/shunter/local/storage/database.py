@@ -17,7 +17,7 @@ import msgspec
 
 from shunter.local.disk import Disk
 from shunter.local.home import open_private
-from shunter.local.schema import APPLICATION_ID, MIGRATIONS
+from shunter.local.storage.schema import APPLICATION_ID, MIGRATIONS
 from shunter.model.errors import UnavailableError
 from shunter.model.units import plural
 

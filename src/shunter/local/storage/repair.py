@@ -16,11 +16,20 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from shunter.local.database import COUNT, WAL, WAL_INDEX, DamagedError, Database, beside, job_folders, lost_commits
 from shunter.local.home import Home, open_private
-from shunter.local.remembered import check_remembered
-from shunter.local.salvage import salvage
-from shunter.local.store import Store, as_json
+from shunter.local.storage.database import (
+    COUNT,
+    WAL,
+    WAL_INDEX,
+    DamagedError,
+    Database,
+    beside,
+    job_folders,
+    lost_commits,
+)
+from shunter.local.storage.remembered import check_remembered
+from shunter.local.storage.salvage import salvage
+from shunter.local.storage.store import Store, as_json
 from shunter.local.supervisor import protocol
 from shunter.local.tuning.places import job_uid
 from shunter.local.tuning.records import Records
