@@ -7,10 +7,13 @@ import socket
 import subprocess
 from unittest.mock import Mock
 
+import msgspec
 import pytest
 
 from shunter.local import sockets
+from shunter.local.containers import workload_of
 from shunter.local.shared.access import ACCESS, Who
+from shunter.model.submission import JobManifest
 from shunter.server.routes import JOB, STUDY, make_app
 from tests.harness import ROOT, until
 from tests.shared.conftest import Machine, Person
@@ -32,6 +35,14 @@ def submission(name, command=("true",), job=None, origin=None, **more):
         "programs": {"node": {"command": command}},
         "origin": surroundings | {"limits": {}, "niceness": 0, "cpus": []} | (origin or {}),
     } | more
+
+
+def with_variables(name, env, replicas=1):
+    pod = {"restartPolicy": "Never", "containers": [{"name": "main", "image": "x", "command": ["true"], "env": env}]}
+    body = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "x"}, "spec": {"template": {"spec": pod}}}
+    body["spec"]["parallelism"] = replicas
+    job = {"roles": workload_of(JobManifest(body), "default").job.roles}
+    return submission(name, job=msgspec.to_builtins(job), manifest={"body": body}, suspended=True)
 
 
 @pytest.fixture(scope="module")
@@ -126,15 +137,15 @@ def test_a_submission_cannot_choose_its_owner_take_a_uid_or_gain_niceness(machin
 
 def test_anothers_manifest_cannot_be_applied_over(machine):
     def applied(person, suspend):
-        manifest = {"body": {}, "digest": "same", "suspend": suspend}
-        return person.ask("POST", "/v1/objects", {"jobs": [submission("applied", manifest=manifest, suspended=True)]})
+        asked = with_variables("applied", [])
+        asked["manifest"] |= {"digest": "same", "suspend": suspend}
+        return person.ask("POST", "/v1/objects", {"jobs": [asked]})
 
     assert applied(machine.alice, True)[0] == 200
     assert applied(machine.bob, False)[0] == 409
     assert machine.alice.job("applied")["state"] == "Suspended"
-    # Its manifest makes no sense, which fails that job and no more.
     assert applied(machine.alice, False)[0] == 200
-    assert "could not be started" in machine.alice.reach("applied", "Failed")["message"]
+    assert machine.alice.reach("applied", "Complete", "Failed")["state"] == "Complete"
 
 
 def test_an_engine_is_reached_only_with_the_users_own_rights(machine):

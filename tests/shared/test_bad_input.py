@@ -11,13 +11,12 @@ import msgspec
 import pytest
 
 from shunter.local import job_profile
-from shunter.local.containers import workload_of
 from shunter.local.home import Home
 from shunter.local.shared.rules import check_submission
 from shunter.model.errors import InvalidInputError
 from shunter.model.queues import Catalog
-from shunter.model.submission import JobManifest, Submission
-from tests.shared.test_access import JOBS, submission
+from shunter.model.submission import Submission
+from tests.shared.test_access import JOBS, submission, with_variables
 
 
 @pytest.mark.parametrize(
@@ -38,12 +37,9 @@ def test_fields_that_would_pass_by_the_queues_rules_are_refused(machine, request
     assert named in answer["error"]
 
 
-def with_variables(name, env, replicas=1):
-    pod = {"restartPolicy": "Never", "containers": [{"name": "main", "image": "x", "command": ["true"], "env": env}]}
-    body = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "x"}, "spec": {"template": {"spec": pod}}}
-    body["spec"]["parallelism"] = replicas
-    job = {"roles": workload_of(JobManifest(body), "default").job.roles}
-    return submission(name, job=msgspec.to_builtins(job), manifest={"body": body}, suspended=True)
+def test_a_manifest_that_makes_no_sense_is_refused(machine):
+    assert machine.alice.ask("POST", "/v1/jobs", submission("senseless", manifest={"body": {}}))[0] == 400
+    assert machine.alice.ask("GET", f"{JOBS}/senseless")[0] == 404
 
 
 def test_variables_that_double_each_other_are_refused(machine):

@@ -6,7 +6,7 @@ import msgspec
 
 from shunter.model.errors import InvalidInputError
 from shunter.model.sizes import MOST_OBJECT_LETTERS, Size, excess, size_of
-from shunter.model.submission import MAX_FUNCTION_BYTES, StudySubmission, Submission
+from shunter.model.submission import MAX_FUNCTION_BYTES, MOST_PROCESSES, StudySubmission, Submission
 from shunter.server.backend import ObjectChanges
 from shunter.tuning.placeholders import longest_filling
 
@@ -50,7 +50,8 @@ def _check(asked: object) -> None:
 
 def _check_job(asked: Submission) -> None:
     name, replicas = f"job {asked.job.name[:63]!r}", asked.job.replica_count
-    if _measured(asked, name).letters * replicas > MOST_LETTERS_OVER_REPLICAS:
+    # More replicas than a machine may run are refused later, and for that.
+    if _measured(asked, name).letters * min(replicas, MOST_PROCESSES) > MOST_LETTERS_OVER_REPLICAS:
         raise InvalidInputError(
             f"{name} has more than {MOST_LETTERS_OVER_REPLICAS >> 20} MiB of arguments and variables "
             f"over its {replicas:,} replicas; pass large data in a file"
