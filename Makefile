@@ -15,7 +15,7 @@ RIG = tests/cluster/rig
 CORPUS_OPTION = $(if $(CORPUS),--corpus="$(CORPUS)")
 CLUSTER_PYTEST = .venv-test/bin/python -m pytest $(CLUSTER_PYTEST_ARGS) $(CORPUS_OPTION)
 
-.PHONY: demo test test-long test-faults test-install test-cluster test-plane test-nodes test-containers test-ui kubernetes-programs lint bench bench-scale bench-operator bench-extender bench-tuning bench-ui clean
+.PHONY: demo test test-long test-faults test-install test-cluster test-plane test-nodes test-containers test-ui kubernetes-programs lint bench bench-scale bench-operator bench-operator-scale bench-extender bench-tuning bench-ui clean
 
 demo: .venv-demo/ready
 	@export SHUNTER_HOME="$(DEMO_HOME)"; trap '.venv-demo/bin/shunter daemon stop >/dev/null' EXIT; \
@@ -80,6 +80,10 @@ bench-scale: .venv-bench/ready
 bench-operator: .venv-bench/ready kubernetes-programs
 	.venv-bench/bin/pip install -q --no-build-isolation --no-deps --force-reinstall .
 	.venv-bench/bin/python benchmarks/operator_throughput.py $(if $(PEER),--peer "$$PEER")
+
+bench-operator-scale: .venv-bench/ready kubernetes-programs
+	.venv-bench/bin/pip install -q --no-build-isolation --no-deps --force-reinstall .
+	.venv-bench/bin/python benchmarks/operator_scale.py
 
 bench-extender: .venv-bench/ready kubernetes-programs
 	.venv-bench/bin/pip install -q --no-build-isolation --no-deps --force-reinstall .
