@@ -1,6 +1,6 @@
 """Measures how soon the page's views can be used with much to show, beside the same views with little.
 
-docs/ui.md has the method and figures. It needs Chromium and Playwright.
+docs/performance.md has the method and figures. It needs Chromium and Playwright.
 """
 
 import argparse
