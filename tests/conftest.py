@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shunter.injob import variables
-from tests.harness import Shunter
+from tests.harness import GRPC_FORKS, Shunter
 
 # They need Kubernetes, an engine, a package index or a browser, so run only when named.
 collect_ignore = ["cluster", "container", "packaging", "ui"]
@@ -22,6 +22,10 @@ _QUICK_ALL_THE_SAME = ("local/test_run.py", "local/test_help.py", "sdk/test_clie
 for name in list(os.environ):
     if name.startswith(("OTEL_", "SHUNTER_", "OMP_", "CUDA_", "KUBERNETES_")) or name in variables.ALL:
         del os.environ[name]
+
+# Once a test has used gRPC, it would restart its threads in each fork, such as `preexec_fn` and `user` make. They
+# abort the child if they wake after it has closed their descriptors.
+os.environ[GRPC_FORKS] = "0"
 
 # Under nohup or `&` these are ignored, and children would inherit that. A handler is not inherited.
 for number in (signal.SIGINT, signal.SIGHUP):

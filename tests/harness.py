@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 SHUNTER = str(Path(sys.executable).with_name("shunter"))
 PATIENCE = 60
 ROOMY = "[machine]\ncpu = 64\nmemory = '64Gi'\ngpus = []\n"
+GRPC_FORKS = "GRPC_ENABLE_FORK_SUPPORT"
 _numbers = itertools.count()
 
 # Scripts given to `Shunter.python` can call this to hold still until the test lets them go.
@@ -53,7 +54,8 @@ class Shunter:
 
     @property
     def env(self):
-        return {**os.environ, "SHUNTER_HOME": str(self.home)}
+        as_a_user_has_it = {name: value for name, value in os.environ.items() if name != GRPC_FORKS}
+        return as_a_user_has_it | {"SHUNTER_HOME": str(self.home)}
 
     def configure(self, text):
         self.home.mkdir(parents=True, exist_ok=True)
