@@ -5,6 +5,7 @@ import re
 import tracemalloc
 from importlib import import_module
 
+import msgspec
 import pytest
 import yaml
 
@@ -20,10 +21,14 @@ from shunter.manifests.tuning.study import study_in
 from shunter.model import units
 from shunter.model.errors import InvalidInputError
 from shunter.model.sizes import size_of
+from shunter.model.submission import Submission
+from shunter.sdk.shipping.bundle import pack_call
+from shunter.server.bodies import decode_body
 from tests.harness import ROOT
 from tests.manifests.training_jobs import group, manifest
 from tests.manifests.trainjob.builders import patch, runtime, train_job
 from tests.manifests.tuning.samples import EXPERIMENT, FROM_CONFIG_MAP, config_map
+from tests.shared.test_access import submission
 
 CONSTANTS = {
     "A file of manifests": "manifests.finding.LARGEST_BYTES",
@@ -159,7 +164,39 @@ def patched(count):
     return read(runtime(), train_job(runtime(), runtimePatches=[patch(manager=str(each)) for each in range(count)]))
 
 
+def declaring(count):
+    body = experiment()
+    more = [{"name": f"p{each}", "reference": f"${{trialSpec.Labels[l{each}]}}"} for each in range(count - 3)]
+    template = body["spec"]["trialTemplate"]
+    template["trialParameters"] += more
+    template["trialSpec"]["metadata"] = {"labels": {f"l{each}": "a" for each in range(count - 3)}}
+    (container,) = template["trialSpec"]["spec"]["template"]["spec"]["containers"]
+    container["args"] = [f"${{trialParameters.{each['name']}}}" for each in template["trialParameters"]]
+    return read(body)
+
+
+def shipped(size):
+    def pack(count):
+        return pack_call(print, {"end": bytes(count)}, (), print)
+
+    assert len(pack(size - (len(pack(2**20)) - 2**20))) == size
+
+
+def over_replicas(letters):
+    def decoded(count):
+        body = submission("a", ["x" * count], job={"roles": [{"replicas": 1024}]})
+        return decode_body(json.dumps(body).encode(), Submission)
+
+    others = size_of(msgspec.to_builtins(decoded(0), builtin_types=(bytes,), str_keys=True)).letters
+    decoded(letters - others)
+
+
 EDGES = {
+    "a file": (
+        lambda size: read_manifests([("q", json.dumps(namespace()).encode().ljust(size))]),
+        16 * 2**20,
+        "larger than 16 MiB",
+    ),
     "an object's values": (lambda count: read(with_values(count)), 100_000, "the most is 100,000"),
     "a served object's values": (lambda count: served(with_values(count)), 100_000, "the most is 100,000"),
     "an object's text": (
@@ -173,7 +210,16 @@ EDGES = {
     "replicas": (lambda count: read(manifest("JAXJob", {"Worker": count})), 10_000, "to 10000"),
     "pods": (with_pods_of, 500, "the most is 5,000,000"),
     "patches": (patched, 100, "at most 100"),
+    "text over 1,024 replicas": (over_replicas, 256 * 2**20 // 1024, "more than 256 MiB"),
+    "a function": (shipped, 64 * 2**20, "over the limit of 64Mi"),
+    "a request's values": (
+        lambda count: decode_body(b"[" + b"0," * (count - 1) + b"0]", list[int]),
+        2_000_000,
+        "more than 2,000,000 values",
+    ),
     "references": (lambda count: Expander({"A": "x" * 1024})("$(A)" * count), 1024, "over 1 MiB"),
+    "CPU": (lambda millis: units.parse_cpu(f"{millis}m", "x"), 2**63 - 1, "not an amount"),
+    "an exponent": (lambda digits: units.parse_cpu(f"1e{'0' * digits}", "x"), 2, "not an amount"),
     "memory": (lambda size: units.parse_memory(size, "x"), 2**63 - 1, "not an amount"),
     "a duration": (lambda days: units.parse_duration(f"{days}d", "x"), 3650, "not a usable duration"),
     "trials": (lambda count: read(experiment(maxTrialCount=count)), 1_000_000, "1000000"),
@@ -184,6 +230,12 @@ EDGES = {
         10_000,
         "10000",
     ),
+    "a choice, with its quotes": (
+        lambda size: read(experiment(parameters__2__feasibleSpace__list=["x" * (size - 2)])),
+        32_000,
+        "more than 32000 bytes",
+    ),
+    "trialParameters": (declaring, 1000, "1000"),
     "--param": (lambda count: parse_parameter("a=choice(b)".ljust(count)), 100_000, "100,000 characters"),
     "a filled template": (filled, 3072, "more than 3 MiB"),
     "a condition's parts": (lambda count: compile_path(".".join("a" * count)), 50, "more than 50 parts"),
@@ -204,6 +256,13 @@ def test_at_a_limit_and_just_past_it(attempt, most, refusal):
     attempt(most)
     with pytest.raises(InvalidInputError, match=refusal):
         attempt(most + 1)
+
+
+def test_a_short_filter_may_be_too_large_once_compiled():
+    """Where the edge lies is RE2's to say."""
+    check_filter(r"(\pL{20})(b)")
+    with pytest.raises(InvalidInputError, match="too large"):
+        check_filter(r"(\pL{1000})(b)")
 
 
 def test_aliases_in_a_template_are_refused_before_they_are_expanded():

@@ -8,7 +8,7 @@ import time
 
 import aiohttp
 
-from shunter.kubernetes.install.endpoint import VALIDATE
+from shunter.kubernetes.install.endpoint import CONVERT, VALIDATE
 from shunter.kubernetes.webhooks.certificates import renewed
 from shunter.kubernetes.webhooks.reviews import Verdict
 from shunter.kubernetes.webhooks.server import Server
@@ -16,7 +16,9 @@ from shunter.kubernetes.webhooks.server import Server
 
 def test_a_review_that_is_too_large_or_no_text_is_refused():
     review = json.dumps({"request": {"uid": "u", "kind": {"group": "", "version": "v1", "kind": "Pod"}, "object": {}}})
-    bodies = [review.ljust(2**23 - 1), review.ljust(2**23 + 1), review.replace('"u"', '"\xff"')]
+    conversion = json.dumps({"request": {"uid": "u", "objects": [], "desiredAPIVersion": "kueue.x-k8s.io/v1beta2"}})
+    calls = [(VALIDATE, review, 2**23 + more) for more in (0, 1)] + [(VALIDATE, review.replace('"u"', '"\xff"'), 0)]
+    calls += [(CONVERT, conversion, 2**26 + more) for more in (0, 1)]
 
     async def allow(request):
         return Verdict()
@@ -25,9 +27,10 @@ def test_a_review_that_is_too_large_or_no_text_is_refused():
         server = Server(allow, allow, allow, allow)
         server.present(renewed(None, ["localhost"], time.time(), 900).served)
         async with server.listening(f"127.0.0.1:{port}"), aiohttp.ClientSession() as session:
-            url = f"https://127.0.0.1:{port}{VALIDATE}"
-            return [(await session.post(url, data=io.BytesIO(it.encode("latin-1")), ssl=False)).status for it in bodies]
+            sent = ((path, io.BytesIO(text.encode("latin-1").ljust(size))) for path, text, size in calls)
+            url = f"https://127.0.0.1:{port}"
+            return [(await session.post(url + path, data=body, ssl=False)).status for path, body in sent]
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    assert asyncio.run(statuses(port)) == [200, 413, 400]
+    assert asyncio.run(statuses(port)) == [200, 413, 400, 200, 413]

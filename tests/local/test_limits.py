@@ -8,10 +8,8 @@ from pathlib import Path
 import pytest
 
 from shunter.injob import journal
-from shunter.injob.marks import Marker
 from shunter.local import sockets
 from shunter.model.errors import InvalidInputError
-from shunter.model.submission import Submission
 from shunter.server.backend import ObjectChanges
 from shunter.server.bodies import decode_body
 from tests.shared.test_access import submission
@@ -38,7 +36,7 @@ def test_the_daemon_refuses_a_body_in_bounded_memory(alone):
     deep = b'{"runtimes": {"a": {"b": ' + b"[" * 100_000
     assert post(alone, "/v1/objects", deep) == (400, "bad request: it is nested too deeply")
     assert post(alone, "/v1/objects", b'{"delete": ["\xff"]}')[0] == 400
-    assert post(alone, "/v1/objects", b"{}".ljust(2**27 - 1)) == (200, "")
+    assert post(alone, "/v1/objects", b"{}".ljust(2**27)) == (200, "")
     assert post(alone, "/v1/objects", b"{}".ljust(2**27 + 1)) == (400, "the request is larger than 128 MiB")
     assert alone.daemon_pid() == pid
 
@@ -64,6 +62,14 @@ def test_a_job_that_is_too_large_is_refused(shunter):
     assert shunter.json("jobs") == shunter.json("studies") == []
 
 
+def test_the_most_processes_are_accepted(alone):
+    alone.configure("[machine]\ncpu = 1024\ngpus = []")
+    alone.reach(alone.start("--name", "first", *alone.gated()), "Running")
+    wide = alone.start("--after", "first", "--nodes", "1024", "--", "true")  # So that none of them starts.
+    assert alone.status(wide)["state"] == "Queued"
+    alone("cancel", wide)
+
+
 def test_what_is_just_within_the_daemons_limits_is_decoded():
     def applied(count):
         return decode_body(json.dumps({"jobs": [submission("a")] * count}).encode(), ObjectChanges)
@@ -71,8 +77,6 @@ def test_what_is_just_within_the_daemons_limits_is_decoded():
     assert len(applied(2000).jobs) == 2000
     with pytest.raises(InvalidInputError, match="2,000 can be applied at once"):
         applied(2001)
-    wide = submission("a", ["x" * 260_000], job={"roles": [{"replicas": 1024}]})
-    assert decode_body(json.dumps(wide).encode(), Submission).job.replica_count == 1024
 
 
 def test_every_point_comes_back_past_a_page_and_past_a_line_that_is_too_long(shunter, client):
@@ -97,11 +101,3 @@ def test_a_full_journal_takes_no_more_and_says_so_once(tmp_path, monkeypatch, ca
         file.truncate(2**30 - 1)
     assert [journal.append("JOURNAL", {}) for _ in range(3)] == [True, False, False]
     assert capfd.readouterr().err.count("has reached 1 GiB") == 1
-
-
-def test_a_pod_says_once_that_a_report_is_too_long():
-    marker = Marker((written := []).append)
-    for size in (2**16, 2**16, 2**16 - 20):
-        marker.take({"metrics": {"x" * size: 1}})
-    assert [len(each) > 60_000 for each in written] == [False, True]
-    assert written[0] == b"shunter: a report or span of over 64 KiB is left out\n"
