@@ -22,6 +22,7 @@ from shunter.control.alarms import Alarms
 from shunter.control.guests import Guests
 from shunter.control.intake import accept, with_priority
 from shunter.control.lifecycle import Lifecycle
+from shunter.control.node_views import NodeViews
 from shunter.control.waiting import Explainer
 from shunter.model.errors import ConflictError, NotFoundError
 from shunter.model.job import Job
@@ -81,6 +82,7 @@ class Controller:
         self._ended: list[tuple[str, JobState | None]] = []
         """What has ended in this event, and whose dependents have yet to hear of it."""
         self._alarms = Alarms()
+        self._node_views = NodeViews()
         self._actions: list[Action] = []
         self._explainer: Explainer | None = None
         self._recent: Explainer | None = None
@@ -142,17 +144,26 @@ class Controller:
         return overview.queues(self._admitter, [(life.job, life.status) for life in self._jobs.values()])
 
     def node_views(self) -> list[NodeView]:
-        return overview.nodes(self.nodes.values(), self.active(), self._cluster.outsiders.slots)
+        return self._node_views.of(self.nodes.values(), self.active(), self._cluster.outsiders.slots)
 
     def guests(self) -> Guests:
         """Good until the next event."""
         return Guests(self._admitter)
 
     def _apply(self, event: events.Event, now: float) -> None:
-        match event:
+        match event:  # The commonest come first, since each case that is passed over costs.
             case events.StepBound():
                 if life := self._jobs.get(event.uid):
                     self._bind(life, event, now)
+            case events.StepReport() | events.PortReserved():
+                if life := self._jobs.get(event.uid):
+                    life.report(event, now)
+                    self._file(life, now)
+            case events.Reports():
+                for report in event.reports:
+                    self._apply(report, now)
+            case events.Submit() | events.Adopt():
+                self._submit(event, now)
             case events.Occupied():
                 self._cluster.occupy(event.key, event.node, event.resources, event.slots)
                 self._admitter.outsiders_changed()
@@ -164,15 +175,6 @@ class Controller:
                     self._file(life, now)
             case events.Amend():
                 self._amend(event.job, now)
-            case events.StepReport() | events.PortReserved():
-                if life := self._jobs.get(event.uid):
-                    life.report(event, now)
-                    self._file(life, now)
-            case events.Reports():
-                for report in event.reports:
-                    self._apply(report, now)
-            case events.Submit() | events.Adopt():
-                self._submit(event, now)
             case events.Cancel() | events.Suspend() | events.Resume():
                 life = self._life(event.uid)
                 life.request(event, now)

@@ -1,8 +1,8 @@
-"""Use against quota and capacity, as `queues`, `nodes` and the gauges show it."""
+"""Use against quota, as `queues` and the gauges show it."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from shunter.admission.admitter import Admitter
 from shunter.admission.queue import Queue
@@ -10,15 +10,12 @@ from shunter.admission.quota import Account, Cell
 from shunter.model.amounts import whole_units
 from shunter.model.job import DEFAULT_QUEUE, Job
 from shunter.model.queues import CPU, GPU, MEMORY, Quota
-from shunter.model.resources import Assignment, Card, Node, Plan, Resources
+from shunter.model.resources import Node, Resources
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus
-from shunter.model.views import CardView, LocalQueueView, NodeView, QueueView, QuotaView, Reason
+from shunter.model.views import LocalQueueView, QueueView, QuotaView, Reason
 
 _Jobs = list[tuple[Job, JobStatus]]
-_Share = tuple[str, int | None, int]
-"""A holder's name, memory and cores on one card. With no memory it has the whole card."""
-_Place = tuple[str, Assignment]
 _INFINITE_SHARE = 2**63 - 1
 
 
@@ -58,18 +55,6 @@ def queues(admitter: Admitter, jobs: _Jobs) -> list[QueueView]:
         in_line, fair = sum(each.waiting for each in local_queues), bool(catalog.configuration.fair_strategies)
         views.append(_queue(name, queue, in_line, admitted[name], quotas, local_queues, fair))
     return views
-
-
-def nodes(every_node: Iterable[Node], active: _Jobs, pods: Mapping[str, Plan] = {}) -> list[NodeView]:
-    """`pods` are the cards of those that are no job's, by the name to show."""
-    places: dict[str, list[_Place]] = {}
-    for job, status in sorted(active, key=lambda each: each[1].sequence):
-        for place in status.held():
-            places.setdefault(place.node, []).append((job.name_from(), place))
-    for name, slots in pods.items():
-        for place in slots:
-            places.setdefault(place.node, []).append((name, place))
-    return [_node(node, places.get(node.name, [])) for node in every_node]
 
 
 def _queue(
@@ -164,43 +149,4 @@ def capacity_as_quota(has: Resources, used: Resources) -> tuple[QuotaView, ...]:
         )
         for resource, capacity, taken in amounts
         if capacity
-    )
-
-
-def _node(node: Node, places: list[_Place]) -> NodeView:
-    cpu = memory = 0
-    on_cards: dict[str, list[_Share]] = {}
-    for name, place in places:
-        cpu, memory = cpu + place.resources.cpu_millis, memory + place.resources.memory_bytes
-        for at, card in enumerate(place.cards):
-            size = place.card_bytes[at] if place.card_bytes else None
-            on_cards.setdefault(card, []).append((name, size, place.card_cores))
-    cards = tuple([_card(index, card, on_cards.get(card.id, ())) for index, card in enumerate(node.cards)])
-    return NodeView(
-        name=node.name,
-        state="Cordoned" if node.cordoned else "Ready",
-        capacity=node.capacity,
-        allocated=Resources(cpu, memory, sum([bool(card.jobs) for card in cards])),
-        labels=node.labels,
-        jobs=tuple(dict(places)),
-        gpus=cards,
-    )
-
-
-def _card(index: int, card: Card, shares: Iterable[_Share]) -> CardView:
-    memory, cores, names = 0, 0, dict[str, None]()
-    for name, size, own_cores in shares:
-        memory += card.memory_bytes if size is None else size
-        cores += card.cores if size is None else own_cores
-        names[name] = None
-    return CardView(
-        index=index,
-        id=card.id,
-        model=card.model,
-        state="Unhealthy" if not card.healthy else "Cordoned" if card.cordoned else "Ready",
-        memory_bytes=card.memory_bytes,
-        allocated_bytes=memory,
-        outside_bytes=card.outside_bytes,
-        allocated_cores=cores,
-        jobs=tuple(names),
     )

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from shunter.admission.quota import Account, Cell, open_accounts
 from shunter.control import overview
+from shunter.control.node_views import NodeViews
 from shunter.control.summaries import summarize
 from shunter.kubernetes import calls
 from shunter.kubernetes.nodes import NODE, read_node
@@ -31,11 +32,10 @@ from shunter.model.views import AppliedView, LocalQueueView, NodeView, QueueView
 from shunter.model.workloads import ApiKind, Object
 from shunter.placement.slots import as_plan
 from shunter.sdk.cluster.finding import Finder
-from shunter.sdk.cluster.found import Found
+from shunter.sdk.cluster.found import UNSEEN, Found
 from shunter.sdk.cluster.session import Session
 
 _GROUP = "kueue.x-k8s.io"
-_NO_STATUS = "no operator has seen it yet; if that lasts, run `shunter doctor --backend kubernetes`"
 _HOLDING_ROOM = "status.phase!=Succeeded,status.phase!=Failed,spec.nodeName!="
 
 
@@ -82,7 +82,7 @@ class Overview:
                         name = "pod {namespace}/{name}".format_map(pod["metadata"])
                         shares[name], use = as_plan(node_of(pod), slots), replace(use, gpus=0)
                 others[node_of(pod)] = others.get(node_of(pod), Resources()) + use
-        views = overview.nodes(map(read_node, nodes), [each for each in active if each[0].uid in planned], shares)
+        views = NodeViews().of(map(read_node, nodes), [each for each in active if each[0].uid in planned], shares)
         return [replace(view, allocated=view.allocated + others.get(view.name, Resources())) for view in views]
 
     def _built_in_queue(self) -> QueueView:
@@ -211,7 +211,7 @@ def _activity(manifest: Object) -> tuple[bool, str]:
     for condition in at(manifest, ("status", "conditions")) or ():
         if condition.get("type") == "Active":
             return (True, "") if condition.get("status") == "True" else (False, condition.get("message", ""))
-    return False, _NO_STATUS
+    return False, UNSEEN.message
 
 
 def _use_of(manifest: Object) -> Iterator[tuple[str, str, float]]:
