@@ -243,7 +243,7 @@ class Lifecycle:
                 self._record(facts.SuccessSeen(down.at))
             if outcome.only_servers_are_left(self.job, status):
                 self._stop_to(Intent.COMPLETE, down.at)
-        elif not outcome.has_succeeded(self.job, status):
+        elif status.state is JobState.STARTING and not outcome.has_succeeded(self.job, status):
             self._launch_the_due(now)
         if not self.status.live_steps():
             self._conclude()

@@ -102,7 +102,7 @@ class TopologyRequest(Struct, frozen=True):
     level: str = ""
 
 
-class Constraints(Struct, frozen=True, omit_defaults=True):
+class Constraints(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     node_selector: Selector = ()
     node_affinity: tuple[Selector, ...] = ()
     """If there are any, one must hold."""

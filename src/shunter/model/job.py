@@ -32,7 +32,7 @@ Hex32 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Hex16 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 
 
-class Role(Struct, frozen=True):
+class Role(Struct, frozen=True, cache_hash=True):
     """A group of identical replicas. `resources` are for each replica."""
 
     name: Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9-]{0,62}\Z")] = TRAINER_ROLE
