@@ -137,6 +137,17 @@ def test_applying_again_suspending_and_deleting(shunter):
     assert (is_alive(pid), shunter.json("jobs")) == (False, [])
 
 
+def test_a_suspend_flag_is_compared_with_the_one_last_applied(shunter):
+    job = manifest("JAXJob", {"Worker": python(shunter, "wait_for('go')")})
+    apply(shunter, job)
+    apply(shunter, job | {"spec": job["spec"] | {"runPolicy": {"suspend": True}}})
+    shunter.reach("j", "Suspended")
+    assert apply(shunter, job).stdout.endswith(" configured\n")
+    shunter("suspend", "j")
+    shunter.reach("j", "Suspended")
+    assert apply(shunter, job).stdout.endswith(" unchanged\n")
+
+
 def test_a_batch_job(shunter):
     command = ["sh", "-c", "echo index $JOB_COMPLETION_INDEX; test $SHUNTER_ATTEMPT = 2"]
     applied = apply(shunter, batch_job(command, parallelism=2, completions=2, completionMode="Indexed"))

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
 from shunter.control import events
 from shunter.control.changes import change_catalog
 from shunter.control.controller import Controller
@@ -167,10 +169,14 @@ class Intake:
         # As with kubectl, taking out a flag that was applied clears it.
         wanted = False if asked is None and before.suspend else asked
         suspended = status.state is JobState.SUSPENDED or status.intent is Intent.SUSPEND
-        if wanted in (None, suspended) or status.state.finished or status.intent is Intent.CANCEL:
+        if status.state.finished or status.intent is Intent.CANCEL:
             return "unchanged"
-        self._scheduler.apply(events.Suspend(job.uid) if wanted else events.Resume(job.uid))
-        return "configured"
+        if changes := wanted not in (None, suspended):
+            self._scheduler.apply(events.Suspend(job.uid) if wanted else events.Resume(job.uid))
+        if asked != before.suspend:  # The next apply is compared with this one.
+            amended = replace(self._store.submission(job.uid), manifest=replace(before, suspend=asked))
+            self._store.amend_submission(job.uid, amended)
+        return "configured" if changes else "unchanged"
 
 
 def key_of(job: Job) -> str:

@@ -99,6 +99,10 @@ class Store:
             reported.metrics.update((point.name, point.value) for point in points)
             self.db.execute("UPDATE jobs SET reported = ? WHERE id = ?", (as_json(reported), job_id))
 
+    def amend_submission(self, uid: str, submission: Submission) -> None:
+        with self.transaction():
+            self.db.execute("UPDATE submissions SET submission = ? WHERE uid = ?", (msgpack.encode(submission), uid))
+
     def mark_closed(self, uid: str) -> None:
         with self.transaction(sync=False):
             self.db.execute("UPDATE jobs SET closed = 1 WHERE uid = ?", (uid,))
