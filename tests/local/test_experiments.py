@@ -134,6 +134,50 @@ def test_a_custom_collector_is_told_its_trial_and_a_failing_one_is_named(shunter
     assert told[:10] == ["own word", "e-1", "loss", "-t", "e-1", "-m", "loss", "-o-type", "minimize", "-s-db"]
 
 
+LATE_COLLECTOR = """
+import os, time
+from shunter.model.trials import Point
+from shunter.server.db_manager import Client
+client, trial = Client(os.environ["SHUNTER_DB_MANAGER"]), os.environ["SHUNTER_TRIAL"]
+while not os.path.exists("go"):
+    time.sleep(0.01)
+client.report(trial, [Point(name, 5.0, time.time()) for name in ("loss", "loss", "slope")])
+"""
+
+
+def test_a_custom_collectors_values_give_way_to_reported_ones(shunter):
+    words = [sys.executable, "-c", LATE_COLLECTOR]
+    collector = {"kind": "Custom", "customCollector": {"name": "c", "image": "x", "command": words}}
+    command = [sys.executable, "-c", "import shunter; shunter.report(loss=${trialParameters.rate})"]
+    counts = {"maxTrialCount": 1, "parallelTrialCount": 1}
+    apply(shunter, experiment(command, metricsCollectorSpec={"collector": collector}, **counts))
+    until(lambda: shunter.status("e")["trials"])
+    shunter.reach("e-0", "Complete")
+    shunter.open()
+    (trial,) = shunter.finish("e")["trials"]
+    assert (trial["reports"], trial["metrics"]) == (1, {"loss": trial["parameters"]["lr"], "slope": 5})
+    assert shunter.status("e-0")["metrics"]["slope"] == 5
+
+
+def test_the_end_of_a_collectors_log_is_found_after_a_retry(shunter):
+    collector = {"kind": "Custom", "customCollector": {"name": "c", "image": "x", "command": ["seq", "3"]}}
+    command = ["sh", "-c", "test $SHUNTER_ATTEMPT = 2 # ${trialParameters.rate}"]
+    manifest = experiment(command, metricsCollectorSpec={"collector": collector})
+    manifest["spec"]["trialTemplate"]["trialSpec"]["spec"]["backoffLimit"] = 1
+    apply(shunter, manifest)
+    shunter.finish("e")
+    assert shunter.status("e-0")["attempts"] == 2
+    assert shunter.logs("e-0", "--step", "collector", "--tail", "1") == "3\n"
+
+
+@pytest.mark.parametrize("kind", ["Experiment", "Job"])
+def test_nothing_in_the_same_files_may_have_a_trials_name(shunter, kind):
+    other = experiment(ECHO) if kind == "Experiment" else experiment(["true"])["spec"]["trialTemplate"]["trialSpec"]
+    (shunter.folder / "two.yaml").write_text(yaml.dump_all([experiment(ECHO), other | {"metadata": {"name": "e-1"}}]))
+    assert "'e' would be confused with 'e-1'" in shunter("apply", "-f", "two.yaml", code=2).stderr
+    assert shunter.json("jobs") == []
+
+
 def test_a_trial_pushes_over_grpc(shunter):
     code = (
         "import os, time; from shunter.server.db_manager import Client; from shunter.model.trials import Point; "

@@ -273,7 +273,7 @@ class LocalBackend:
 
     async def change_objects(self, changes: ObjectChanges) -> views.ChangeReport:
         await self._prepare_for(changes.jobs)
-        self.studies.rehearse(changes.studies, changes.apply)
+        self.studies.rehearse(changes)
         report = self._intake.change(changes)
         for applied in map(self.studies.apply, changes.studies):
             report = views.ChangeReport(report.changes + applied.changes, report.warnings + applied.warnings)

@@ -2,13 +2,17 @@
 
 import io
 import os
+from collections.abc import Iterable
 from pathlib import Path
+
+import msgspec
 
 from shunter.injob.journal import LONGEST_LINE
 from shunter.local.home import Home, JobFolder
 from shunter.local.storage.store import Store, StoredJob
 from shunter.local.users import at_most, open_plain, unreadable
 from shunter.model.job import Job
+from shunter.model.trials import Point
 from shunter.model.views import Span
 from shunter.telemetry.ids import step_span_id
 from shunter.telemetry.inside import read_reports, read_step_spans
@@ -48,6 +52,17 @@ def read_spans(folder: JobFolder, job: Job, attempts: int, derived: list[Span]) 
             spans |= {span.span_id: span for span in inside}
             self_exported |= exported
     return list(spans.values()), self_exported
+
+
+def relayed_lines(points: Iterable[Point]) -> bytes:
+    """What the DB manager was sent, for a journal of reports."""
+    records = ({"time": each.time, "rank": 0, "metrics": {each.name: each.value}} for each in points)
+    return b"\n" + b"".join(msgspec.json.encode(record) + b"\n" for record in records)
+
+
+def is_relayed(line: bytes) -> bool:
+    """Whether `relayed_lines` made it. A job's own report begins with its metrics."""
+    return line.startswith(b'{"time":')
 
 
 def whole_lines(path: Path, offset: int) -> list[bytes]:

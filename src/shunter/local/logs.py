@@ -39,8 +39,9 @@ def read_page(folder: JobFolder, job: Job, status: JobStatus, query: LogQuery) -
     if query.attempt is not None and not 1 <= query.attempt <= max(1, status.attempt):
         had = plural(status.attempt, "attempt")
         raise NotFoundError(f"job {job.name!r} has no attempt {query.attempt}; it has had {had}")
-    cursor = _resume(job, query, len(steps)) or _begin(folder, job, status, query, steps)
-    last = 1 if query.step == TRACE_STEP else query.attempt or max(1, status.attempt)
+    is_of_all_attempts = query.step in (TRACE_STEP, COLLECTOR_STEP)
+    last = 1 if is_of_all_attempts else query.attempt or max(1, status.attempt)
+    cursor = _resume(job, query, len(steps)) or _begin(folder, job, last, query, steps)
     share = max(_PAGE_BYTES // len(steps), 4096)
     while True:
         chunks = []
@@ -85,12 +86,11 @@ def _resume(job: Job, query: LogQuery, step_count: int) -> _Cursor | None:
     return cursor
 
 
-def _begin(folder: JobFolder, job: Job, status: JobStatus, query: LogQuery, steps: Sequence[str]) -> _Cursor:
+def _begin(folder: JobFolder, job: Job, last: int, query: LogQuery, steps: Sequence[str]) -> _Cursor:
     if query.tail is None:
-        return _Cursor(job.uid, query.attempt or 1, [0] * len(steps))
-    attempt = query.attempt or max(1, status.attempt)
-    offsets = [_tail_offset(_path(folder, attempt, step), query.tail, query.tail_bytes) for step in steps]
-    return _Cursor(job.uid, attempt, offsets)
+        return _Cursor(job.uid, last if query.attempt else 1, [0] * len(steps))
+    offsets = [_tail_offset(_path(folder, last, step), query.tail, query.tail_bytes) for step in steps]
+    return _Cursor(job.uid, last, offsets)
 
 
 def _tail_offset(path: Path, lines: int, most_bytes: int | None) -> int:

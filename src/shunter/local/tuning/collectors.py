@@ -6,14 +6,12 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from shunter.control import events
 from shunter.control.actions import Stop
 from shunter.injob import variables
 from shunter.local import clock
 from shunter.local.home import Home
-from shunter.local.journals import import_reports
+from shunter.local.journals import import_reports, relayed_lines
 from shunter.local.logs import COLLECTOR_STEP
 from shunter.local.orders import step_mark, surroundings_of
 from shunter.local.runner import Runner, StepEvent, StepKey
@@ -77,32 +75,37 @@ class Collectors:
         return False
 
     def remark(self, number: int) -> str:
-        """On a collector that did not end well."""
+        """How its collector ended, which a trial without its objective shows."""
         return self._remarks.pop(number, "")
 
     async def report(self, peer: str, trial: str, points: list[Point]) -> None:
         """They go where `shunter.report` would put them."""
         number, (job, status, *_) = self._job_of(trial)
-        records = ({"time": each.time, "rank": 0, "metrics": {each.name: each.value}} for each in points)
         home = self._jobs.places.home
         path = home.job(job.uid).reports(max(1, status.attempt))
         try:
             with home.acting():
                 path.parent.mkdir(parents=True, exist_ok=True)
             with home.acting(), open(path, "ab", opener=open_plain) as journal:
-                journal.write(b"\n" + b"".join(msgspec.json.encode(record) + b"\n" for record in records))
+                journal.write(relayed_lines(points))
         except OSError as error:
             raise UnavailableError(f"cannot store the metrics: {error}") from None
         self._stir(number)
+        if status.state.finished:  # The job may be closed, after which nothing looks at its journal unasked.
+            with contextlib.suppress(UnavailableError):  # The points are kept, and must not be sent again.
+                await self._import(job.uid)
 
     async def points(self, peer: str, trial: str) -> list[Point]:
         uid = self._job_of(trial)[1].job.uid
-        while (stored := self._store.get(uid)) and import_reports(self._store, self._jobs.places.home, stored):
-            await asyncio.sleep(0)
+        await self._import(uid)
         return [Point(each.name, metric_value(each.value), each.time, each.step) for each in self._store.points(uid)]
 
     async def is_training(self, peer: str, trial: str) -> bool:
         return not self._job_of(trial)[1].status.state.finished
+
+    async def _import(self, uid: str) -> None:
+        while (stored := self._store.get(uid)) and import_reports(self._store, self._jobs.places.home, stored):
+            await asyncio.sleep(0)
 
     def _job_of(self, trial: str) -> tuple[int, StoredJob]:
         study, (name, number) = self._jobs.study, split_trial_name(trial) or ("", 0)

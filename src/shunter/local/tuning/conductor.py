@@ -217,8 +217,9 @@ class Conductor:
         progress.job_is(number, state, batch.attempt, status.started_at or clock.now())
         progress.observe(number, batch.points, batch.names, batch.cursor)
         metrics = progress.trials[number].metrics
-        # Those that it reported are stored as any job's are.
-        if read := [each for each in batch.points if each.name in metrics and not metrics[each.name].pushed]:
+        # Those that it reported, or that a DB manager was sent, are in its journal, and are stored as any job's are.
+        read = [each for each in batch.points if each.name in metrics and not metrics[each.name].pushed]
+        if read and not self.jobs.places.has_db_manager:
             points = [MetricPoint(each.name, each.value, each.step, each.time, batch.attempt, 0) for each in read]
             self._unsaved_points.setdefault(job.uid, []).extend(points)
         return batch

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shunter.collecting.sources import read_source
 from shunter.local.home import JobFolder
-from shunter.local.journals import whole_lines
+from shunter.local.journals import is_relayed, whole_lines
 from shunter.local.orders import LOOPBACK
 from shunter.local.supervisor import protocol
 from shunter.model.job import Job, leading_step
@@ -45,18 +45,25 @@ def read_trial(study: Study, folder: JobFolder, job: Job, status: JobStatus, pla
     cursor = msgspec.json.decode(since, type=Cursor) if since else Cursor()
     collector, attempt = study.collector, cursor.attempt
     lines = whole_lines(folder.reports(attempt), cursor.reports)
-    reported = read_reports(lines, attempt, Reported())[0]
+    # What a custom collector has read gives way to what the code has reported, as with any other collector.
+    collected = list(filter(is_relayed, lines)) if collector.kind == "Custom" else []
+    own = [line for line in lines if not is_relayed(line)] if collected else lines
+    reported = read_reports(own, attempt, Reported())[0]
     over, rank = attempt < status.attempt or not status.state.active, cursor.rank
     # Each process of a gang may report, and a step must count once. The lowest rank gets a step's time to come.
     if rank is None and (ranks := [each.rank for each in reported if each.name == study.objective.metric]):
         if 0 in ranks or len(set(ranks)) < len(ranks) or over or len(lines) > _MOST_HELD_LINES:
             rank = min(ranks)
         else:
-            lines, reported = [], []
+            lines, reported, collected = [], [], []
     points = [
         Point(each.name, metric_value(each.value), each.time, each.step, pushed=True)
         for each in reported
         if each.name != study.objective.metric or each.rank == rank
+    ]
+    points += [
+        Point(each.name, metric_value(each.value), each.time)
+        for each in read_reports(collected, attempt, Reported())[0]
     ]
     cursor = replace(cursor, reports=cursor.reports + sum(map(len, lines)), rank=rank)
     names, more, problem = set[str](), bool(lines), ""

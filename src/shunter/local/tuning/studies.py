@@ -29,7 +29,7 @@ from shunter.model.study_views import StudyPage, StudyReceipt, StudyView
 from shunter.model.submission import StudySubmission
 from shunter.model.trials import StudyStatus
 from shunter.model.views import ChangeReport, ObjectChange
-from shunter.server.backend import CancelQuery, Extension, FollowQuery, JobRef, StudiesQuery
+from shunter.server.backend import CancelQuery, Extension, FollowQuery, JobRef, ObjectChanges, StudiesQuery
 from shunter.telemetry.metrics import Metrics
 from shunter.telemetry.study_metrics import StudyMetrics
 from shunter.telemetry.study_spans import study_span
@@ -95,11 +95,18 @@ class LocalStudies:
             self._add(submission)
         return StudyReceipt(self._find(JobRef(study.namespace, study.name)).progress.view(), notes)
 
-    def rehearse(self, submissions: Sequence[StudySubmission], queues: Sequence[QueueObject]) -> None:
-        for submission in submissions:
+    def rehearse(self, changes: ObjectChanges) -> None:
+        """Raises if any of the studies would be refused, once the rest of these files is applied."""
+        coming = [(each.job.namespace, each.job.name) for each in changes.jobs]
+        coming += [(each.study.namespace, each.study.name) for each in changes.studies]
+        like_trials = {(namespace, _study_of(name)): name for namespace, name in coming}
+        for submission in changes.studies:
+            study = submission.study
             try:
+                if other := like_trials.get((study.namespace, study.name)):
+                    raise _confusable(study.name, other)
                 if self._applied_before(submission) is None:
-                    self._check_new(submission, queues)
+                    self._check_new(submission, changes.apply)
             except ShunterError as error:
                 raise type(error)(f"{_key_of(submission)}: {error}; nothing was applied") from None
 
@@ -202,11 +209,8 @@ class LocalStudies:
             )
         studies = self._records.names(study.namespace)
         for name in (*self._store.names_from(study.namespace, study.name), *studies):
-            if study.name in (name, _owner(name)) or (name in studies and name == _owner(study.name)):
-                why = "a study's trials are named STUDY-NUMBER"
-                raise ConflictError(
-                    f"the name {study.name!r} would be confused with {name!r}, as {why}; choose another"
-                )
+            if study.name in (name, _study_of(name)) or (name in studies and name == _study_of(study.name)):
+                raise _confusable(study.name, name)
         sample = TrialJobs(self._home, submission).sample()
         self._intake.try_out(sample, queues)
         return self._intake.notes(sample)
@@ -288,7 +292,12 @@ class LocalStudies:
                 self._collector.send(asked.study, asked.origin, {}, console, [study_span(view)])
 
 
-def _owner(name: str) -> str:
+def _confusable(name: str, other: str) -> ConflictError:
+    why = "a study's trials are named STUDY-NUMBER"
+    return ConflictError(f"the name {name!r} would be confused with {other!r}, as {why}; choose another")
+
+
+def _study_of(name: str) -> str:
     """The study whose trial would have this name."""
     return (split_trial_name(name) or ("", 0))[0]
 
