@@ -94,7 +94,7 @@ def test_a_server_error_on_creating_a_trial_stalls_the_study_until_it_passes(wor
 
     def stalls():
         asyncio.run(study.step(study.manifest))
-        conditions = api.patch.call_args.args[3][-1]["value"]["conditions"]
+        conditions = api.write_status.call_args.args[2]["conditions"]
         return [each["message"] for each in conditions if each["type"] == "Stalled"]
 
     assert (stalls(), api.create.call_count) == (["cannot create the Trial study-0: etcd is full"], 1)

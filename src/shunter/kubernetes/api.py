@@ -133,6 +133,16 @@ class Api:
     ) -> Object:
         return calls.slim(await self._send(calls.patch(kind, namespace, name, patch, style, subresource)))
 
+    async def write_status(self, kind: ApiKind, manifest: Object, status: Object) -> Object:
+        """Never on another object that has taken the name."""
+        metadata = manifest["metadata"]
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        place = metadata.get("namespace", ""), metadata["name"]
+        return await self.patch(kind, *place, patch, style="json", subresource="status")
+
     async def delete(
         self, kind: ApiKind, namespace: str, name: str, *, uid: str | None = None, grace_seconds: int | None = None
     ) -> bool:

@@ -16,7 +16,7 @@ from shunter.model.workloads import ApiKind, Object
 
 EVENT = ApiKind("", "v1", "Event", "events")
 _MOST_WAITING = 2000
-"""Of each type, so that routine news cannot push out a warning."""
+"""Warnings and the others are counted apart, so that routine news cannot push out a warning."""
 _MOST_REMEMBERED = 2000
 _LONGEST_MESSAGE = 1024
 _LONGEST_NAME = 230

@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 from prometheus_client import Gauge
@@ -18,16 +18,15 @@ from shunter.kubernetes.extender.routes import Routes
 from shunter.kubernetes.extender.sidecar import Sidecar
 from shunter.kubernetes.leader.leader import Leader
 from shunter.kubernetes.lease import leadership
+from shunter.kubernetes.listening import listening
 from shunter.kubernetes.logs import configure_logging
-from shunter.kubernetes.options import Options, split_address
+from shunter.kubernetes.options import Options
 from shunter.kubernetes.profiling import profiled
-from shunter.model.errors import ShunterError, UnavailableError
+from shunter.model.errors import ShunterError
 from shunter.telemetry.gauges import Snapshot
 from shunter.telemetry.metrics import Metrics
 
 _log = logging.getLogger(__name__)
-_IDLE_SECONDS = 3600
-"""Longer than kube-scheduler keeps an idle connection, so that it never writes to one that we are closing."""
 _Routes = dict[str, Callable[[web.Request], Awaitable[web.Response]]]
 
 
@@ -123,26 +122,13 @@ class _Operator:
         return web.Response(body=self._metrics.render(), headers=headers)
 
 
-@contextlib.asynccontextmanager
-async def _serving(address: str, routes: _Routes, posts: _Routes | None = None) -> AsyncIterator[None]:
+def _serving(address: str, gets: _Routes, posts: _Routes | None = None) -> contextlib.AbstractAsyncContextManager[None]:
     if address == "0":
-        yield
-        return
+        return contextlib.nullcontext()
     app = web.Application()
-    app.add_routes(web.get(path, handler) for path, handler in routes.items())
+    app.add_routes(web.get(path, handler) for path, handler in gets.items())
     app.add_routes(web.post(path, handler) for path, handler in (posts or {}).items())
-    runner = web.AppRunner(app, access_log=None, keepalive_timeout=_IDLE_SECONDS, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        host, port = split_address(address, "the address")
-        try:
-            await web.TCPSite(runner, host or None, port).start()
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-            raise UnavailableError(f"cannot serve {', '.join(routes)} on {address}: {cause}") from None
-        yield
-    finally:
-        await runner.cleanup()
+    return listening(app, address, ", ".join(gets))
 
 
 def _exit_at_once() -> None:

@@ -9,6 +9,7 @@ import msgspec
 
 from shunter.admission.usage import UsageRecord
 from shunter.kubernetes.api import Api
+from shunter.kubernetes.metadata import KUEUE_FINALIZERS, without_finalizers
 from shunter.kubernetes.problems import UNREACHABLE, ApiError
 from shunter.kubernetes.queues import QueueObjects
 from shunter.kubernetes.times import time_of, time_text
@@ -18,7 +19,6 @@ from shunter.model.units import parse_quantity
 from shunter.model.views import LocalQueueView, QueueView
 from shunter.model.workloads import ApiKind, Object
 
-IN_USE_FINALIZER = "kueue.x-k8s.io/resource-in-use"
 _USAGE_PREFIX = "usage:"
 _MOST_LISTED = 64
 """Flavors, and resources of each, by Kueue's CRDs."""
@@ -153,9 +153,7 @@ class QueueStatuses:
     async def _let_go(self, kind: ApiKind, manifest: Object) -> None:
         """Only Kueue would have removed its finalizer, and it is gone."""
         metadata = manifest["metadata"]
-        if IN_USE_FINALIZER in (finalizers := metadata.get("finalizers", ())):
-            others = [each for each in finalizers if each != IN_USE_FINALIZER]
-            change = {"metadata": {"finalizers": others, "resourceVersion": metadata["resourceVersion"]}}
+        if change := without_finalizers(manifest, KUEUE_FINALIZERS):
             await self._api.patch(kind, metadata.get("namespace", ""), metadata["name"], change)
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from shunter.kubernetes import kinds
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.options import CONFIG_MAP, CONFIGURATION_KEY, KindName, Options
 from shunter.kubernetes.watches import Watch, Watches
@@ -15,8 +16,6 @@ from shunter.model.workloads import ApiKind, Object
 _GROUP = "kueue.x-k8s.io"
 _KUEUE_CONFIG_MAP = ("kueue-system", "kueue-manager-config")
 _NAME_LABEL = "kubernetes.io/metadata.name"
-_NAMESPACE = ApiKind("", "v1", "Namespace", "namespaces", namespaced=False)
-_CONFIG_MAP = ApiKind("", "v1", "ConfigMap", "configmaps")
 _PRIORITY_CLASS = ApiKind("scheduling.k8s.io", "v1", "PriorityClass", "priorityclasses", namespaced=False)
 _log = logging.getLogger(__name__)
 
@@ -34,11 +33,11 @@ class QueueObjects:
         self.watches: dict[str, Watch] = {
             kind: watches.add(KindName(kind, "", _GROUP), self._queue_object_changed) for kind in QUEUE_KINDS
         }
-        watches.add(_NAMESPACE, self._namespace_changed)
+        watches.add(kinds.NAMESPACE, self._namespace_changed)
         self._priority_classes = watches.add(_PRIORITY_CLASS)
         self._config_maps = [
             watches.add(
-                _CONFIG_MAP,
+                kinds.CONFIG_MAP,
                 self._config_map_changed,
                 namespace=namespace,
                 field_selector=f"metadata.name={name}",

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from shunter.kubernetes.kinds import CLUSTER_ROLE_BINDING, DEPLOYMENT, LEASE
 from shunter.kubernetes.options import Options
 from shunter.kubernetes.times import time_of
-from shunter.model.workloads import ApiKind, Object
+from shunter.model.workloads import Object
 
 if TYPE_CHECKING:
     from shunter.kubernetes.watches import Watches
@@ -20,9 +21,6 @@ HAMI = "hami"
 """Stands for the pods that share cards."""
 KATIB = "kubeflow.org/Experiment"
 WORK_OF = {KUEUE: "queued jobs", HAMI: "shared cards"}
-DEPLOYMENT = ApiKind("apps", "v1", "Deployment", "deployments")
-LEASE = ApiKind("coordination.k8s.io", "v1", "Lease", "leases")
-BINDING = ApiKind("rbac.authorization.k8s.io", "v1", "ClusterRoleBinding", "clusterrolebindings", namespaced=False)
 _USUAL_NAMESPACES = frozenset({"kueue-system", "kubeflow", "kubeflow-system", "mpi-operator", "kube-system"})
 _V1_KINDS = ("PyTorchJob", "TFJob", "XGBoostJob", "JAXJob", "PaddleJob", "MXJob", "MPIJob")
 _log = logging.getLogger(__name__)
@@ -113,7 +111,7 @@ class Rivals:
         self._owners: dict[str, str] = {}
         self._timer: asyncio.TimerHandle | None = None
         watches.add(DEPLOYMENT, self._changed, required=False)
-        watches.add(BINDING, self._changed, required=False)
+        watches.add(CLUSTER_ROLE_BINDING, self._changed, required=False)
         for name in LEASE_NAMES:
             watches.add(LEASE, self._changed, field_selector=f"metadata.name={name}", required=False)
 
@@ -157,7 +155,7 @@ def _containers(deployment: Object) -> list[Object]:
 
 
 def _homes(binding: Object, controller: _Controller) -> set[str]:
-    if binding["kind"] != BINDING.kind or not re.search(controller.role, binding["roleRef"]["name"]):
+    if binding["kind"] != CLUSTER_ROLE_BINDING.kind or not re.search(controller.role, binding["roleRef"]["name"]):
         return set()
     return {subject["namespace"] for subject in binding.get("subjects") or () if subject.get("namespace")}
 

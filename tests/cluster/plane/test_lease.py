@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from shunter.kubernetes.api import Api
-from shunter.kubernetes.install.kinds import CONFIG_MAP
+from shunter.kubernetes.kinds import CONFIG_MAP
 from shunter.kubernetes.lease import leadership
 from shunter.kubernetes.options import Options
 from tests.cluster.clients import Relay, config_map, in_a_loop, running, until

@@ -10,7 +10,7 @@ import pytest
 from shunter.admission.usage import UsageRecord
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.options import CONFIG_MAP, CONFIGURATION_KEY, Options
-from shunter.kubernetes.queue_status import IN_USE_FINALIZER, QueueStatuses
+from shunter.kubernetes.queue_status import QueueStatuses
 from shunter.kubernetes.queues import QUEUE_KINDS, QueueObjects
 from shunter.manifests.reading import ManifestError, read_manifests
 from shunter.manifests.served import read_queue_object
@@ -191,7 +191,7 @@ async def test_a_bad_edit_keeps_the_last_good_one_and_a_bad_queue_admits_nothing
 @in_a_loop
 async def test_kueues_finalizer_does_not_keep_a_deleted_object(kube, version, queues):
     flavor = kind("ResourceFlavor", version)
-    kube.patch(flavor, "plain", {"metadata": {"finalizers": [IN_USE_FINALIZER, "example.com/other"]}})
+    kube.patch(flavor, "plain", {"metadata": {"finalizers": ["kueue.x-k8s.io/resource-in-use", "example.com/other"]}})
     async with reading(kube) as side:
         kube.delete(flavor, "plain")
         await until(lambda: not side.objects.catalog().flavors)

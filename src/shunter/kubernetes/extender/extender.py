@@ -17,8 +17,8 @@ from shunter.kubernetes.extender.wire import BindRequest, FilterRequest
 from shunter.kubernetes.leader.inventory import Inventory
 from shunter.kubernetes.leader.tracker import Tracker
 from shunter.kubernetes.notices import Notices
+from shunter.kubernetes.pod_status import unschedulable_since
 from shunter.kubernetes.pods import node_of
-from shunter.kubernetes.queued.progress import unschedulable_since
 from shunter.model.errors import ConflictError, InvalidInputError
 from shunter.telemetry.metrics import Metrics
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 from shunter.kubernetes.api import ApiError
 from shunter.kubernetes.driver import Surroundings
+from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.nodes import NODE
+from shunter.kubernetes.pod_status import phase_of
 from shunter.kubernetes.pods import POD, has_ended, node_of
-from shunter.kubernetes.queued.progress import phase_of
-from shunter.kubernetes.queued.writes import version_of
 from shunter.kubernetes.times import time_of, time_text
 from shunter.manifests.kubernetes import namespace_fault
 from shunter.manifests.queued.common import annotation_of

@@ -8,9 +8,9 @@ import logging
 import os
 
 from shunter.kubernetes.api import Api, ApiError
-from shunter.kubernetes.install.kinds import LEASE
 from shunter.kubernetes.install.marks import part
 from shunter.kubernetes.install.scheduler import POD_NAME, POD_UID, lease_of
+from shunter.kubernetes.kinds import LEASE
 from shunter.kubernetes.retries import backoff
 
 _HOLDER = "its operator, which is standing by"

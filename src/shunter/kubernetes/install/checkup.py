@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from cryptography import x509
 
+from shunter.kubernetes import kinds
 from shunter.kubernetes.blocking import BlockingApi
 from shunter.kubernetes.calls import path_of
-from shunter.kubernetes.install import db_manager, kinds, stanza
+from shunter.kubernetes.install import db_manager, stanza
 from shunter.kubernetes.install.crds import DEFINITIONS, KUEUE, definitions
 from shunter.kubernetes.install.leftovers import served_by
 from shunter.kubernetes.install.marks import is_ours

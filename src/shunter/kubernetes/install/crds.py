@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from shunter.kubernetes.install.kinds import CRD
 from shunter.kubernetes.install.marks import metadata
+from shunter.kubernetes.kinds import CRD
 from shunter.kubernetes.options import Options
 from shunter.model.workloads import ApiKind, Object
 

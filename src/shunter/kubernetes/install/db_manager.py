@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from shunter.kubernetes.install import kinds
+from shunter.kubernetes import kinds
 from shunter.kubernetes.install.marks import is_ours, part
 from shunter.kubernetes.options import Options
 from shunter.model.findings import Finding

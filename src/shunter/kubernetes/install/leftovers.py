@@ -6,18 +6,8 @@ from shunter.kubernetes.rivals import KUEUE as KUEUE_RIVAL
 from shunter.model.workloads import Object
 
 UNUSED_KINDS = (KindName("Workload", "", KUEUE), KindName("AdmissionCheck", "", KUEUE))
-_FINALIZERS = (f"{KUEUE}/resource-in-use", f"{KUEUE}/managed")
 _WEBHOOK_ENDINGS = ("kubeflow.org", ".kb.io")
 """Of the names of their webhooks. The second is Kubebuilder's, which other projects have too."""
-
-
-def without_finalizer(found: Object) -> Object | None:
-    """The merge patch that takes Kueue's off it, if it has one."""
-    metadata = found["metadata"]
-    others = [each for each in metadata.get("finalizers", ()) if each not in _FINALIZERS]
-    if others == metadata.get("finalizers", []):
-        return None
-    return {"metadata": {"finalizers": others, "resourceVersion": metadata["resourceVersion"]}}
 
 
 def served_by(configuration: Object) -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shunter.kubernetes.install.kinds import CRD
+from shunter.kubernetes.kinds import CRD
 from shunter.kubernetes.options import NAME
 from shunter.model.workloads import ApiKind, Object
 

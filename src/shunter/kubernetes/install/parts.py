@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from shunter import __version__
-from shunter.kubernetes.install import db_manager, kinds, scheduler
+from shunter.kubernetes import kinds
+from shunter.kubernetes.install import db_manager, scheduler
 from shunter.kubernetes.install.crds import KUBEFLOW, TRAINER, crd, definitions
 from shunter.kubernetes.install.deployment import Running, operator_parts
 from shunter.kubernetes.install.marks import is_ours, part

@@ -7,7 +7,7 @@ every request that has nothing to be judged.
 import json
 from collections.abc import Iterable
 
-from shunter.kubernetes.install import kinds
+from shunter.kubernetes import kinds
 from shunter.kubernetes.install.crds import KUEUE
 from shunter.kubernetes.install.endpoint import GPU_PODS, MUTATE, TRIAL_PODS, VALIDATE, client_config
 from shunter.kubernetes.install.marks import part

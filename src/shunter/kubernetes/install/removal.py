@@ -4,15 +4,16 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from shunter.kubernetes import kinds
 from shunter.kubernetes.blocking import BlockingApi
 from shunter.kubernetes.calls import PatchStyle
-from shunter.kubernetes.install import db_manager, kinds, stanza
+from shunter.kubernetes.install import db_manager, stanza
 from shunter.kubernetes.install.crds import DEFINITIONS
 from shunter.kubernetes.install.deployment import SELECTOR
-from shunter.kubernetes.install.leftovers import without_finalizer
 from shunter.kubernetes.install.marks import OURS
 from shunter.kubernetes.install.parts import SDK_NAMESPACE
 from shunter.kubernetes.install.survey import installed_options, leader_of, running_rivals
+from shunter.kubernetes.metadata import KUEUE_FINALIZERS, without_finalizers
 from shunter.kubernetes.options import NAME, KindName, Options
 from shunter.kubernetes.pods import POD
 from shunter.kubernetes.problems import ApiError
@@ -144,7 +145,7 @@ class Removal:
                 lifted = [{"name": name, "$patch": "delete"} for name in ours]
                 pod = self._patch(POD, pod, {"spec": {"schedulingGates": lifted}}, strategic=True)
                 freed.append(pod)
-            if finalizers and (patch := without_finalizer(pod)):
+            if finalizers and (patch := without_finalizers(pod, KUEUE_FINALIZERS)):
                 self._patch(POD, pod, patch)
         if freed:
             self._tell(f"lifted the gate of {plural(len(freed), 'pod')}, which can now start: {_names(freed)}")

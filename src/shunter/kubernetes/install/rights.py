@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from shunter.frameworks.runtimes import RUNTIMES
-from shunter.kubernetes.install import db_manager, kinds
+from shunter.kubernetes import kinds
+from shunter.kubernetes.install import db_manager
 from shunter.kubernetes.install.crds import DEFINITIONS, KUEUE, TRAINER
 from shunter.kubernetes.install.endpoint import CERTIFICATE_SECRET
 from shunter.kubernetes.install.marks import part
 from shunter.kubernetes.install.scope import Scope
 from shunter.kubernetes.install.stanza import KUEUE_CRDS
 from shunter.kubernetes.options import CONFIG_MAP, NAME, KindName, Options
-from shunter.kubernetes.rivals import BINDING, LEASE_NAMES
+from shunter.kubernetes.rivals import LEASE_NAMES
 from shunter.model.workloads import ApiKind, Object
 
 _RBAC = kinds.ROLE.group
@@ -63,7 +64,7 @@ def cluster_rules(options: Options, resolve: Resolver) -> list[Rule]:
         *allow(map(resolve, options.watched), FOLLOW),
         # To tell whether an upstream controller is still running, and to take over from Kueue.
         Rule("apps", ("deployments",), FOLLOW),
-        Rule(BINDING.group, (BINDING.plural,), FOLLOW),
+        *allow([kinds.CLUSTER_ROLE_BINDING], FOLLOW),
         Rule(kinds.LEASE.group, ("leases",), FOLLOW, LEASE_NAMES),
         Rule("", ("configmaps",), FOLLOW, ("kueue-manager-config",)),
         Rule(KUEUE, ("workloads", "admissionchecks"), ("list", "patch")),

@@ -3,7 +3,7 @@
 import hashlib
 import math
 
-from shunter.kubernetes.install import kinds
+from shunter.kubernetes import kinds
 from shunter.kubernetes.install.marks import part
 from shunter.kubernetes.install.printing import as_yaml
 from shunter.kubernetes.options import NAME, Options, split_address

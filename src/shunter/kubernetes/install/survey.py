@@ -2,11 +2,11 @@
 
 import time
 
+from shunter.kubernetes import kinds
 from shunter.kubernetes.blocking import BlockingApi
-from shunter.kubernetes.install import kinds
 from shunter.kubernetes.install.deployment import options_of
 from shunter.kubernetes.options import NAME, Options
-from shunter.kubernetes.rivals import BINDING, LEASE_NAMES, find_rivals, lease_expiry
+from shunter.kubernetes.rivals import LEASE_NAMES, find_rivals, lease_expiry
 from shunter.model.workloads import Object
 
 
@@ -22,4 +22,4 @@ def leader_of(lease: Object | None) -> str:
 
 def running_rivals(api: BlockingApi) -> dict[str, str]:
     leases = (lease for name in LEASE_NAMES for lease in api.list(kinds.LEASE, field_selector=f"metadata.name={name}"))
-    return find_rivals([*api.list(kinds.DEPLOYMENT), *api.list(BINDING), *leases], time.time())
+    return find_rivals([*api.list(kinds.DEPLOYMENT), *api.list(kinds.CLUSTER_ROLE_BINDING), *leases], time.time())

@@ -17,6 +17,7 @@ _CHECKED_PER_ROUND = 50
 _REWRITTEN_PER_ROUND = 10
 _MOST_HINDRANCES = 5
 _FLEETING = ("BehindOthers", "NearestNode")
+"""Reasons that come and go with other jobs. A change in them alone is not worth a write."""
 
 
 class Answers:

@@ -27,7 +27,7 @@ from shunter.kubernetes.options import Options
 from shunter.kubernetes.pods import POD, Pods
 from shunter.kubernetes.queue_status import QueueStatuses
 from shunter.kubernetes.queues import QueueObjects
-from shunter.kubernetes.rivals import HAMI, Rivals
+from shunter.kubernetes.rivals import HAMI, KUEUE, Rivals
 from shunter.kubernetes.sharing import terms_of
 from shunter.kubernetes.training.driver import training_drivers
 from shunter.kubernetes.tuning.studies import Studies
@@ -42,7 +42,6 @@ from shunter.telemetry.gauges import Snapshot
 from shunter.telemetry.metrics import Metrics
 
 _log = logging.getLogger(__name__)
-_KUEUE = "kueue"
 _WRITERS = 8
 _SLOW_SECONDS = 1.0
 """A write that takes longer, as for a large gang or behind a webhook that hangs, gives its turn to the next."""
@@ -178,7 +177,7 @@ class Leader:
                 began = time.thread_time()
                 seen, views = core.version, core.controller.queues()
                 count_at = time.monotonic() + (time.thread_time() - began) / _COUNTING_SHARE
-            if not self._rivals.owner_of(_KUEUE):
+            if not self._rivals.owner_of(KUEUE):
                 await self._statuses.publish(views, core.remembered)
 
     def _changes(self) -> Iterator[events.Event]:
@@ -199,7 +198,7 @@ class Leader:
     def _rival_for(self, driver: Driver, manifest: Object) -> str | None:
         queued_by_label = QUEUE in (manifest["metadata"].get("labels") or ())
         return self._rivals.owner_of(driver.kind.framework) or (
-            self._rivals.owner_of(_KUEUE) if queued_by_label else None
+            self._rivals.owner_of(KUEUE) if queued_by_label else None
         )
 
     def _on_owned(self, old: Object | None, new: Object | None) -> None:

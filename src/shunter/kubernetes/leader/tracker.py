@@ -18,6 +18,7 @@ from shunter.kubernetes.driver import Driver, Key, Tracked, stranded
 from shunter.kubernetes.leader.asking import Asking
 from shunter.kubernetes.leader.core import Core
 from shunter.kubernetes.leader.occupancy import Occupancy
+from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.pods import POD, Pods, owners_of
 from shunter.kubernetes.record import FORMAT, JobRecord, annotations_of, read_record
@@ -316,16 +317,12 @@ class Tracker:
     def _age(self, key: Key) -> tuple[str, int]:
         """Times are in whole seconds."""
         manifest = self.drivers[key.framework].find(key)
-        return (manifest["metadata"]["creationTimestamp"], _version(manifest)) if manifest else ("", 0)
-
-
-def _version(manifest: Object) -> int:
-    return int(manifest["metadata"]["resourceVersion"])
+        return (manifest["metadata"]["creationTimestamp"], version_of(manifest)) if manifest else ("", 0)
 
 
 def _is_older(cached: Object, written: Object) -> bool:
     """The cache may not show our last write yet."""
-    return cached["metadata"]["uid"] == written["metadata"]["uid"] and _version(cached) < _version(written)
+    return cached["metadata"]["uid"] == written["metadata"]["uid"] and version_of(cached) < version_of(written)
 
 
 def _asks(manifest: Object) -> tuple[object, ...]:

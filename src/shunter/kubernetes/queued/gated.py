@@ -7,14 +7,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from shunter.control import events
+from shunter.kubernetes import pod_status
 from shunter.kubernetes.api import ApiError
 from shunter.kubernetes.driver import Key, Surroundings, Tracked
+from shunter.kubernetes.metadata import KUEUE_FINALIZERS, version_of
 from shunter.kubernetes.pods import POD, has_ended, node_of
-from shunter.kubernetes.queued import progress
 from shunter.kubernetes.queued.family import Family
 from shunter.kubernetes.queued.groups import Group, is_ending
 from shunter.kubernetes.queued.seats import Seats
-from shunter.kubernetes.queued.writes import Pace, annotated, change, released, remove, version_of
+from shunter.kubernetes.queued.writes import Pace, annotated, change, released, remove
 from shunter.kubernetes.record import KEEPERS, read_record
 from shunter.manifests import names
 from shunter.manifests.queued.admitted import additions_for
@@ -39,7 +40,6 @@ _GROUP, _LEFTOVER = "group:", "leftover:"
 _JOB = "shunter/job"
 """A key that `find` adds to the pod that bears the record. It holds the job's key, its uid and its pods."""
 _KUEUE_MARK = "kueue.x-k8s.io/managed"
-_KUEUE_FINALIZERS = (_KUEUE_MARK, "kueue.x-k8s.io/resource-in-use")
 _REMAKERS = (ApiKind("apps", "v1", "ReplicaSet", "replicasets"), ApiKind("apps", "v1", "StatefulSet", "statefulsets"))
 _KEEPER_COUNT = 2
 _REPLACEMENT_SECONDS = 60
@@ -61,6 +61,7 @@ class PodDriver:
 
     def find(self, key: Key) -> Object | None:
         if pod := self._leftovers.get(key):
+            # It stands as a job that `read` refuses, so that `hold` is called. Its uid, reversed, is no real job's.
             return pod | {_JOB: (key, pod["metadata"]["uid"].replace("-", "")[::-1], [])}
         return self._manifest(key)
 
@@ -106,16 +107,16 @@ class PodDriver:
             return (events.PortReserved(tracked.job.uid, status.attempt, 0),)
         seats = self._seats(tracked, now)
         if status.stopping:
-            staying = any(not (is_gated(pod) or has_ended(pod) or progress.is_leaving(pod)) for pod in pods)
+            staying = any(not (is_gated(pod) or has_ended(pod) or pod_status.is_leaving(pod)) for pod in pods)
             return seats.stopped() if all(map(is_gated, pods)) or (is_ending(status) and not staying) else ()
         for pod in pods:
-            is_done = progress.phase_of(pod) == "Succeeded" and annotation_of(pod, SERVING) != "true"
+            is_done = pod_status.phase_of(pod) == "Succeeded" and annotation_of(pod, SERVING) != "true"
             if is_done and (step := seats.step_of(pod)):
-                return seats.up([step], progress.started_at(pod)) or seats.succeeded([step], progress.ended_at(pod))
+                return seats.up([step], pod_status.started_at(pod)) or seats.succeeded([step], pod_status.ended_at(pod))
         if news := seats.news() or seats.passed_unseen(pods):
             return news
         if (lost := _lost(pods, seats)) and lost[0] <= now:
-            return seats.failed(_failure(lost[1], seats.step_of(lost[1])), progress.ended_at(lost[1]))
+            return seats.failed(_failure(lost[1], seats.step_of(lost[1])), pod_status.ended_at(lost[1]))
         return ()
 
     async def commit(self, tracked: Tracked, status: JobStatus, record: Callable[[], str | None]) -> None:
@@ -135,9 +136,9 @@ class PodDriver:
             return
         tracked.memo, gist = memo, Pace.gist(tracked, status)
         text = record() or annotation_of(tracked.manifest, names.RECORD)
-        # The record goes first, so that no pod is let go without it.
         stored = {pod["metadata"]["uid"]: annotated(_labelled(pod, uid), {names.RECORD: text}) for pod in keepers}
         before = {pod["metadata"]["uid"]: pod for pod in pods}
+        # The keepers go first, so that no pod is let go before the record is stored.
         for pod_uid, pod in (stored | wanted | stored).items():
             if written := await self._change(before[pod_uid], pod):
                 group.see(written, if_known=True)
@@ -149,8 +150,8 @@ class PodDriver:
 
     async def carry_out(self, tracked: Tracked, status: JobStatus, now: float) -> float | None:
         pods = tracked.manifest[_JOB][2]
-        live = [pod for pod in pods if progress.is_live(pod, now) and not is_gated(pod)]
-        times = [Pace.of(tracked).due(now), *map(progress.overdue_at, live)]
+        live = [pod for pod in pods if pod_status.is_live(pod, now) and not is_gated(pod)]
+        times = [Pace.of(tracked).due(now), *map(pod_status.overdue_at, live)]
         if status.stopping:
             for pod in live:
                 await remove(self._api, pod, tracked.manifest)
@@ -215,7 +216,7 @@ class PodDriver:
 
     async def _change(self, pod: Object, wanted: Object) -> Object | None:
         if _has_leftover(pod):
-            others = [each for each in pod["metadata"]["finalizers"] if each not in _KUEUE_FINALIZERS]
+            others = [each for each in pod["metadata"]["finalizers"] if each not in KUEUE_FINALIZERS]
             wanted = with_value(wanted, ("metadata", "finalizers"), others or None)
         try:
             return await change(self._api, POD, pod, wanted)
@@ -238,7 +239,7 @@ class PodDriver:
             self._wake(key)
         if (pod := new or old) and (was or key):
             leftover = Key(POD.framework, pod["metadata"]["namespace"], _LEFTOVER + pod["metadata"]["name"])
-            if new and progress.is_leaving(new) and _has_leftover(new):
+            if new and pod_status.is_leaving(new) and _has_leftover(new):
                 self._leftovers[leftover] = new
                 self._wake(leftover)
             elif self._leftovers.pop(leftover, None):
@@ -258,7 +259,7 @@ def _keeps(pod: Object, uid: str) -> bool:
 def _keepers(pods: list[Object], uid: str) -> list[Object]:
     """Once any has been let go, the others are spares, which may never be part of the job."""
     pods = [pod for pod in pods if not is_gated(pod)] or pods
-    return sorted(pods, key=lambda pod: (progress.is_leaving(pod), not _keeps(pod, uid)))[:_KEEPER_COUNT]
+    return sorted(pods, key=lambda pod: (pod_status.is_leaving(pod), not _keeps(pod, uid)))[:_KEEPER_COUNT]
 
 
 def _labelled(pod: Object, uid: str) -> Object:
@@ -266,7 +267,7 @@ def _labelled(pod: Object, uid: str) -> Object:
 
 
 def _has_leftover(pod: Object) -> bool:
-    return any(each in _KUEUE_FINALIZERS for each in pod["metadata"].get("finalizers") or ())
+    return any(each in KUEUE_FINALIZERS for each in pod["metadata"].get("finalizers") or ())
 
 
 def _lost(pods: list[Object], seats: Seats) -> tuple[float, Object] | None:
@@ -274,13 +275,13 @@ def _lost(pods: list[Object], seats: Seats) -> tuple[float, Object] | None:
     ended = [pod for pod in pods if has_ended(pod)]
     if seats.taken or not ended:
         return None
-    blamed = max(ended, key=lambda pod: (progress.phase_of(pod) == "Failed", progress.ended_at(pod) or 0))
+    blamed = max(ended, key=lambda pod: (pod_status.phase_of(pod) == "Failed", pod_status.ended_at(pod) or 0))
     waits = group_of(blamed) and all(annotation_of(pod, RETRIABLE) != "false" for pod in ended)
-    return max(progress.ended_at(pod) or 1 for pod in ended) + _REPLACEMENT_SECONDS if waits else 1, blamed
+    return max(pod_status.ended_at(pod) or 1 for pod in ended) + _REPLACEMENT_SECONDS if waits else 1, blamed
 
 
 def _failure(pod: Object, step: str | None) -> Failure:
-    name, status, code = pod["metadata"]["name"], pod["status"], progress.exit_code_of(pod)
+    name, status, code = pod["metadata"]["name"], pod["status"], pod_status.exit_code_of(pod)
     if status["phase"] != "Failed":
         return Failure(FailureKind.LOST, "a pod of the group is gone, and none has replaced it")
     how = (

@@ -7,9 +7,9 @@ admitted, its pods are those that bear its uid as a label, and any that wait to 
 import hashlib
 from collections.abc import Callable
 
+from shunter.kubernetes import pod_status
+from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.pods import has_ended
-from shunter.kubernetes.queued import progress
-from shunter.kubernetes.queued.writes import version_of
 from shunter.kubernetes.record import read_record, uid_of
 from shunter.manifests import names
 from shunter.manifests.queued.common import annotation_of, is_gated, label_of
@@ -67,13 +67,13 @@ class Group:
         return hashlib.blake2b(" ".join(identity).encode(), digest_size=16).hexdigest(), members
 
     def _still_members(self, own: list[Object], unqueued: list[Object], now: float) -> list[Object]:
-        status, staying = self.status, [pod for pod in own if not progress.is_leaving(pod)]
+        status, staying = self.status, [pod for pod in own if not pod_status.is_leaving(pod)]
         if not status.state.active:
             return staying if status.state.finished and not unqueued else []
         if not status.stopping:
             return sorted([*own, *unqueued], key=_age) if staying or unqueued else []
         # Deleted pods do not come back, so a job that was to be queued again ends with them.
-        return own if is_ending(status) or any(progress.is_live(pod, now) for pod in own) else []
+        return own if is_ending(status) or any(pod_status.is_live(pod, now) for pod in own) else []
 
     def _recover(self, pods: list[Object]) -> None:
         records = [(record.status(), record) for pod in pods if not is_gated(pod) and (record := read_record(pod))]
@@ -88,7 +88,7 @@ def is_ending(status: JobStatus) -> bool:
 
 def _unqueued(pods: list[Object]) -> list[Object]:
     """Those that wait, and those that started without us."""
-    staying = (pod for pod in pods if not progress.is_leaving(pod) and not has_ended(pod))
+    staying = (pod for pod in pods if not pod_status.is_leaving(pod) and not has_ended(pod))
     return [pod for pod in staying if is_gated(pod) or not annotation_of(pod, names.STEP)]
 
 

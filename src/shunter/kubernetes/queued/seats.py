@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shunter.control import events
+from shunter.kubernetes import pod_status
 from shunter.kubernetes.driver import Tracked
 from shunter.kubernetes.pods import node_of
-from shunter.kubernetes.queued import progress
 from shunter.manifests import names
 from shunter.manifests.queued.admitted import pin_of
 from shunter.manifests.queued.common import annotation_of, is_gated
@@ -29,7 +29,7 @@ class Seats:
     ) -> None:
         self._tracked, self._status, self._roles_of, self._now = tracked, tracked.status, roles_of, now
         self._pods = pods
-        live = {pod["metadata"]["uid"]: pod for pod in pods if progress.is_live(pod, now)}
+        live = {pod["metadata"]["uid"]: pod for pod in pods if pod_status.is_live(pod, now)}
         steps = set(self._status.live_steps())
         self.places = {place.step: place for place in self._status.plan if place.step in steps}
         self.taken = {step: live.pop(uid) for step, uid in tracked.claimed.items() if step in steps and uid in live}
@@ -43,14 +43,16 @@ class Seats:
         for step, pod in self.taken.items():
             known, node = self._status.steps[step], node_of(pod)
             if node and (not known.bound or self.places[step].node != node):
-                reports.append(events.StepBound(*self._about(step, progress.bound_at(pod)), node))
-            if node and known.state is StepState.PENDING and progress.has_run(pod):
-                reports.append(events.StepUp(*self._about(step, progress.started_at(pod))))
+                reports.append(events.StepBound(*self._about(step, pod_status.bound_at(pod)), node))
+            if node and known.state is StepState.PENDING and pod_status.has_run(pod):
+                reports.append(events.StepUp(*self._about(step, pod_status.started_at(pod))))
             if (due := self._displaced_at(step, pod)) and due <= self._now:
                 message = f"pod {pod['metadata']['name']} could not be bound to {pin_of(pod)}, which was planned for it"
                 reports.append(events.StepDisplaced(*self._about(step), message))
-        pending = (pod for pod in self._pods if progress.phase_of(pod) == "Pending" and not progress.is_leaving(pod))
-        hindrances = {reason.code: reason for pod in pending if (reason := progress.hindrance_of(pod))}
+        pending = (
+            pod for pod in self._pods if pod_status.phase_of(pod) == "Pending" and not pod_status.is_leaving(pod)
+        )
+        hindrances = {reason.code: reason for pod in pending if (reason := pod_status.hindrance_of(pod))}
         self._tracked.hindrances = list(hindrances.values())[:_MOST_HINDRANCES]
         return reports
 
@@ -62,7 +64,7 @@ class Seats:
 
     def passed_unseen(self, pods: Iterable[Object]) -> list[events.Report]:
         """A pod may be over before it is seen to run, and has brought a step up all the same."""
-        ran = Counter(role for pod in pods if progress.has_run(pod) for role in self._roles_of(pod)[:1])
+        ran = Counter(role for pod in pods if pod_status.has_run(pod) for role in self._roles_of(pod)[:1])
         pending, steps = self.pending(), []
         ran.subtract(place.role for place in self._status.plan)
         ran.update(self.places[step].role for step in pending)
@@ -103,7 +105,7 @@ class Seats:
         for pod in pods:
             if (step := self.step_of(pod)) and step not in self.taken and not is_gated(pod):
                 self.taken[step] = pod
-            elif node_of(pod) or (is_gated(pod) and not progress.is_leaving(pod)):
+            elif node_of(pod) or (is_gated(pod) and not pod_status.is_leaving(pod)):
                 others.append(pod)
         free: dict[tuple[str, str | None], list[str]] = {}
         for step, place in reversed(self.places.items()):
@@ -126,7 +128,7 @@ class Seats:
 
     def _displaced_at(self, step: str, pod: Object) -> float | None:
         is_ours = self.step_of(pod) and pin_of(pod) and pin_of(pod) == self.places[step].node
-        since = progress.unschedulable_since(pod) if is_ours and not pod["status"].get("nominatedNodeName") else None
+        since = pod_status.unschedulable_since(pod) if is_ours and not pod["status"].get("nominatedNodeName") else None
         return None if since is None else since + _PIN_PATIENCE_SECONDS
 
     def _about(self, step: str, at: float | None = None) -> tuple[str, int, str, float]:

@@ -7,12 +7,13 @@ from typing import Any
 import msgspec
 
 from shunter.control import events
+from shunter.kubernetes import pod_status
 from shunter.kubernetes.driver import Key, Surroundings, Tracked
+from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.pods import POD, node_of
-from shunter.kubernetes.queued import progress
 from shunter.kubernetes.queued.family import Family
 from shunter.kubernetes.queued.seats import Seats
-from shunter.kubernetes.queued.writes import Pace, annotated, change, released, remove, version_of
+from shunter.kubernetes.queued.writes import Pace, annotated, change, released, remove
 from shunter.kubernetes.record import read_record, uid_of
 from shunter.kubernetes.times import time_of
 from shunter.manifests import names
@@ -47,6 +48,15 @@ _LEFT_SUSPENDED = "Shunter stopped it for good, and has left it suspended"
 
 
 class FrameworkDriver:
+    """What it keeps in a job's `scratch`:
+
+    - `noticed`: the time by which the job's controller is taken to have seen a suspension;
+    - `halted`: the attempt whose suspension has been written, and when;
+    - `settled`: the attempt, and when its steps that still have no pod count as started;
+    - `released`: by step, the uid of the pod whose gate has been lifted;
+    - `merge`: the hash of the stored record, and the `Merge` in it.
+    """
+
     def __init__(self, surroundings: Surroundings, framework: Framework, family: Family) -> None:
         self._api, self._catalog, self._wake = surroundings.api, surroundings.catalog, surroundings.wake
         self._framework, self._family = framework, family
@@ -145,7 +155,7 @@ class FrameworkDriver:
     async def carry_out(self, tracked: Tracked, status: JobStatus, now: float) -> float | None:
         pods = self._live_pods(tracked.manifest, now)
         noticed = tracked.scratch.get("noticed", 0)
-        times = [Pace.of(tracked).due(now), noticed if noticed > now else None, *map(progress.overdue_at, pods)]
+        times = [Pace.of(tracked).due(now), noticed if noticed > now else None, *map(pod_status.overdue_at, pods)]
         if status.stopping and not self.is_over(tracked.manifest):
             times.append(await self._clear_away(tracked, pods, now))
         elif pods and status.state.active and self._runs(tracked, status):
@@ -204,7 +214,7 @@ class FrameworkDriver:
         if not pods:
             # Nothing marks the pods of a job that was adopted from a controller that labels none.
             return [] if self._applied(tracked).roles else seats.up(seats.pending())
-        if any(progress.phase_of(pod) == "Pending" for pod in pods) or not any(map(progress.has_run, pods)):
+        if any(pod_status.phase_of(pod) == "Pending" for pod in pods) or not any(map(pod_status.has_run, pods)):
             tracked.scratch.pop("settled", None)
             return []
         if tracked.scratch.get("settled", (0, 0))[0] != status.attempt:
@@ -263,7 +273,7 @@ class FrameworkDriver:
         return noticed and not counted and not self._live_pods(manifest, now)
 
     def _live_pods(self, manifest: Object, now: float) -> list[Object]:
-        return [pod for pod in self._family.pods_of(self._framework, manifest) if progress.is_live(pod, now)]
+        return [pod for pod in self._family.pods_of(self._framework, manifest) if pod_status.is_live(pod, now)]
 
     def _must_forget_its_start(self, manifest: Object, wanted: Object) -> bool:
         """The template of a batch Job can change only while it is suspended and has no start time."""
@@ -297,8 +307,8 @@ def _ended(seats: Seats, end: End, pods: list[Object]) -> list[events.Report]:
     if end.succeeded:
         return seats.succeeded(list(seats.places), time_of(end.timestamp))
     # The pods that are being deleted were stopped because of the failure.
-    failed = [pod for pod in pods if progress.exit_code_of(pod) and not progress.is_leaving(pod)]
-    last = max(failed, key=lambda pod: progress.ended_at(pod) or 0, default=None)
-    message = end.message[:1000] + (f"; {progress.describe_failure(last)}" if last else "")
-    failure = Failure(FailureKind.ERROR, message, exit_code=progress.exit_code_of(last) if last else None)
+    failed = [pod for pod in pods if pod_status.exit_code_of(pod) and not pod_status.is_leaving(pod)]
+    last = max(failed, key=lambda pod: pod_status.ended_at(pod) or 0, default=None)
+    message = end.message[:1000] + (f"; {pod_status.describe_failure(last)}" if last else "")
+    failure = Failure(FailureKind.ERROR, message, exit_code=pod_status.exit_code_of(last) if last else None)
     return seats.failed(failure, time_of(end.timestamp))

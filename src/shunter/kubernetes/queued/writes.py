@@ -4,8 +4,8 @@ import time
 
 from shunter.kubernetes.api import Api, ApiError
 from shunter.kubernetes.driver import Tracked
+from shunter.kubernetes.pod_status import is_leaving
 from shunter.kubernetes.pods import POD
-from shunter.kubernetes.queued.progress import is_leaving
 from shunter.manifests import names
 from shunter.manifests.queued.admitted import pinned
 from shunter.manifests.queued.common import annotation_of, label_of
@@ -53,10 +53,6 @@ def annotated(manifest: Object, annotations: dict[str, str]) -> Object:
 def released(pod: Object, step: str, attempt: int, node: str) -> Object:
     pod = annotated(without_gates(pod), {names.STEP: step, names.ATTEMPT: str(attempt)})
     return pinned(pod, node) if node else pod
-
-
-def version_of(manifest: Object) -> int:
-    return int(manifest["metadata"]["resourceVersion"])
 
 
 class Pace:

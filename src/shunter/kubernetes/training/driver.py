@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from shunter.control import events
 from shunter.kubernetes.driver import Driver, Key, Surroundings, Tracked
+from shunter.kubernetes.kinds import SERVICE
 from shunter.kubernetes.pods import has_ended, node_of
 from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.record import uid_of
@@ -27,7 +28,6 @@ from shunter.model.status import JobStatus
 from shunter.model.views import Reason
 from shunter.model.workloads import ApiKind, Object, Workload
 
-_SERVICE = ApiKind("", "v1", "Service", "services")
 _COLLECTORS = {"orphan", "foregroundDeletion"}
 """The finalizers under which the garbage collector sees to the pods. Under any other it waits."""
 _QUEUES_FLAG = "queueHoldsFlag"
@@ -48,7 +48,7 @@ def training_drivers(around: Surroundings, on_runtimes: Callable[[], None], on_o
             on_owned(old, new)
 
     groups = watches.add(group_kind, on_loss, required=False) if group_kind else None
-    watches.add(_SERVICE, on_loss, selector=names.JOB_UID, required=False)
+    watches.add(SERVICE, on_loss, selector=names.JOB_UID, required=False)
     return [TrainingDriver(kind, around, runtimes, groups) for kind in kinds]
 
 
@@ -156,20 +156,11 @@ class TrainingDriver:
     async def _write_status(self, tracked: Tracked, status: JobStatus, reason: Reason) -> None:
         manifest = tracked.manifest
         wanted = self._kind.status(manifest, tracked.job, status, reason)
-        # Upstream's schema may prune or default a part of it.
-        if wanted == (manifest.get("status") or {}) or tracked.scratch.get("status") == (
-            wanted,
-            manifest.get("status"),
-        ):
-            return
-        patch = [
-            {"op": "test", "path": "/metadata/uid", "value": manifest["metadata"]["uid"]},
-            {"op": "add", "path": "/status", "value": wanted},
-        ]
-        tracked.manifest = await self._around.api.patch(
-            self.kind, *tracked.key[1:], patch, style="json", subresource="status"
-        )
-        tracked.scratch["status"] = wanted, tracked.manifest.get("status")
+        stored = manifest.get("status")
+        # Upstream's schema may prune or default a part of it, so what the last write came to counts as the same.
+        if wanted != (stored or {}) and tracked.scratch.get("status") != (wanted, stored):
+            tracked.manifest = await self._around.api.write_status(self.kind, manifest, wanted)
+            tracked.scratch["status"] = wanted, tracked.manifest.get("status")
 
     def _gang_may_start(self, tracked: Tracked) -> bool:
         kind = self._around.options.pod_group

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator
 
 from shunter.control import events
 from shunter.kubernetes.driver import Tracked, stranded
+from shunter.kubernetes.pod_status import ORDINARY_WAITS, condition_of
 from shunter.kubernetes.pods import has_ended, node_of
 from shunter.kubernetes.times import time_of
 from shunter.kubernetes.training.attempt import Attempt
@@ -22,7 +23,6 @@ REPLACED = "replaced"
 _LATE_SECONDS = 5
 _LONGEST_MESSAGE = 1000
 _KILLED_FROM = 128
-_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _LOST_CONTAINER = ("Unknown", "ContainerStatusUnknown")
 """What the runtime and the kubelet say of a container that they no longer find, as after a reboot."""
 
@@ -84,7 +84,9 @@ class Observation:
         status, state, main = self._status, self._status.steps[step], _main_container(pod)
         self._attempt.made.pop(step, None)
         if (node := node_of(pod)) and not (state.bound and node == self._nodes[step]):
-            yield events.StepBound(*self._about(step, _condition(pod, "PodScheduled").get("lastTransitionTime")), node)
+            yield events.StepBound(
+                *self._about(step, condition_of(pod, "PodScheduled").get("lastTransitionTime")), node
+            )
         started = main.get("running") or main.get("terminated") or {}
         if state.state is StepState.PENDING and started.get("startedAt"):
             yield events.StepUp(*self._about(step, started["startedAt"]))
@@ -114,7 +116,7 @@ class Observation:
             yield events.StepDown(*self._about(step, ended_at), code)
 
     def _unfinished(self, step: str, pod: Object) -> Iterator[events.Report]:
-        tracked, scheduling = self._tracked, _condition(pod, "PodScheduled")
+        tracked, scheduling = self._tracked, condition_of(pod, "PodScheduled")
         if not node_of(pod) and scheduling.get("reason") == "Unschedulable":
             message = f"{step} cannot be scheduled: {scheduling.get('message', '')[:_LONGEST_MESSAGE]}"
             tracked.hindrances.append(Reason("Unschedulable", message))
@@ -127,7 +129,7 @@ class Observation:
                 return
         for container in _containers(pod):
             waiting = container.get("state", {}).get("waiting", {})
-            if waiting.get("reason") not in (None, *_ORDINARY_WAITS):
+            if waiting.get("reason") not in (None, *ORDINARY_WAITS):
                 detail = waiting.get("message", waiting["reason"])[:_LONGEST_MESSAGE]
                 tracked.hindrances.append(Reason(waiting["reason"], f"{step}, container {container['name']}: {detail}"))
         if not _ends_for_good(pod) and _restarts(pod) and _failures(tracked, self._pods) > tracked.job.retries:
@@ -183,7 +185,7 @@ def _ends_for_good(pod: Object) -> bool:
 
 def _disruption(pod: Object) -> str | None:
     """What the cluster has done to it, through no fault of the job's."""
-    status, target = pod["status"], _condition(pod, "DisruptionTarget")
+    status, target = pod["status"], condition_of(pod, "DisruptionTarget")
     if status.get("phase") == "Succeeded" and "deletionTimestamp" not in pod["metadata"]:
         return None
     if "deletionTimestamp" in pod["metadata"]:
@@ -231,7 +233,3 @@ def _main_container(pod: Object) -> Object:
     """Its state."""
     name = (pod["metadata"].get("annotations") or {}).get(names.CONTAINER) or pod["spec"]["containers"][0]["name"]
     return next((each.get("state", {}) for each in _containers(pod) if each["name"] == name), {})
-
-
-def _condition(pod: Object, kind: str) -> Object:
-    return next((each for each in pod["status"].get("conditions", ()) if each["type"] == kind), {})

@@ -5,8 +5,8 @@ import ipaddress
 import time
 from collections.abc import Callable, Iterable
 
+from shunter.kubernetes.pod_status import ended_at
 from shunter.kubernetes.pods import Pods, has_ended
-from shunter.kubernetes.queued.progress import ended_at
 from shunter.kubernetes.tuning.live_trial import LiveTrial
 from shunter.model.errors import UnavailableError
 from shunter.model.trials import Point

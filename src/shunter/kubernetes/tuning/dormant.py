@@ -3,9 +3,10 @@
 import time
 
 from shunter.kubernetes.api import Api
+from shunter.kubernetes.metadata import KATIB_FINALIZERS, without_finalizers
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.tuning.live_study import is_cancelled, new_extension
-from shunter.kubernetes.tuning.statuses import Memo, read_memo, with_memo, with_stall, write_status
+from shunter.kubernetes.tuning.statuses import Memo, read_memo, with_memo, with_stall
 from shunter.manifests.queued.paths import at
 from shunter.manifests.tuning.names import EXPERIMENT
 from shunter.manifests.tuning.objects import experiment_status, listed_view, read_standing, read_study_status
@@ -13,8 +14,6 @@ from shunter.manifests.tuning.study import study_in
 from shunter.model.views import Reason
 from shunter.model.workloads import ApiKind, Object
 from shunter.tuning.progress import CANCELLED, MAX_TRIALS_REACHED, Progress
-
-_KATIBS_FINALIZERS = ("update-prometheus-metrics", "clean-metrics-in-db")
 
 
 def has_work_left(manifest: Object) -> bool:
@@ -43,14 +42,12 @@ async def say_stalled(api: Api, notices: Notices, manifest: Object, stall: Reaso
     else:
         status = with_stall(earlier, stall, earlier)
     if status != earlier:
-        await write_status(api, EXPERIMENT, manifest, status)
+        await api.write_status(EXPERIMENT, manifest, status)
         notices.tell(manifest, stall.code, stall.message, warning=True)
 
 
 async def drop_katibs_finalizer(api: Api, kind: ApiKind, namespace: str, name: str) -> None:
     """With Katib's controller gone, it would keep a deleted object for ever."""
-    metadata = (await api.get(kind, namespace, name) or {}).get("metadata", {})
-    kept = [each for each in metadata.get("finalizers", ()) if each not in _KATIBS_FINALIZERS]
-    if "deletionTimestamp" in metadata and kept != metadata.get("finalizers", []):
-        patch = {"metadata": {"resourceVersion": metadata["resourceVersion"], "finalizers": kept}}
+    found = await api.get(kind, namespace, name)
+    if found and "deletionTimestamp" in found["metadata"] and (patch := without_finalizers(found, KATIB_FINALIZERS)):
         await api.patch(kind, namespace, name, patch)

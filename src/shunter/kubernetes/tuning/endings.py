@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from shunter.kubernetes.pod_status import condition_of, is_leaving
 from shunter.kubernetes.pods import has_ended
-from shunter.kubernetes.queued.progress import is_leaving
 from shunter.kubernetes.times import time_of
 from shunter.kubernetes.tuning.containers import exit_of, has_started, status_of
 from shunter.manifests.tuning.injection import collector_of
@@ -89,7 +89,7 @@ class Vigil:
     def _counts(self, pod: Object) -> bool:
         """A pod that was stopped from outside proves nothing, and one that failed is for its job to try again."""
         status = pod.get("status") or {}
-        disrupted = any((c["type"], c["status"]) == ("DisruptionTarget", "True") for c in status.get("conditions", ()))
+        disrupted = condition_of(pod, "DisruptionTarget").get("status") == "True"
         failed = has_ended(pod) and exit_of(pod, self._container).get("exitCode") != 0
         return not (is_leaving(pod) or disrupted or status.get("reason") or failed)
 

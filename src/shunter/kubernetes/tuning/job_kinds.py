@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shunter.kubernetes.api import Api
 from shunter.kubernetes.driver import Driver, Key, Tracked
+from shunter.kubernetes.install.scope import Scope
 from shunter.kubernetes.leader.tracker import Tracker
 from shunter.kubernetes.options import KindName, Options
 from shunter.kubernetes.pods import POD, has_ended
@@ -12,7 +13,7 @@ from shunter.kubernetes.record import uid_of
 from shunter.kubernetes.watches import OnChange, Watch, Watches
 from shunter.manifests.names import QUEUE
 from shunter.manifests.queued.common import label_of
-from shunter.manifests.queued.frameworks import TRAINING_APIS, Framework, read_frameworks
+from shunter.manifests.queued.frameworks import TRAINING_APIS, Framework
 from shunter.manifests.tuning.names import EXPERIMENT_LABEL
 from shunter.model.errors import ShunterError
 from shunter.model.views import Reason
@@ -60,15 +61,9 @@ class JobKinds:
         rival_for: Callable[[Driver, Object], str | None],
         on_job: OnChange,
     ) -> None:
-        self._api, self._watches, self._tracker, self._rival_for, self._on_job = (
-            api,
-            watches,
-            tracker,
-            rival_for,
-            on_job,
-        )
-        self._frameworks = [each for each in read_frameworks(options.frameworks) if options.handles(each.api.kind)]
-        self._options = options
+        self._api, self._watches, self._options = api, watches, options
+        self._tracker, self._rival_for, self._on_job = tracker, rival_for, on_job
+        self._frameworks = Scope.of(options).frameworks
         self._found: dict[KindName, JobKind] = {}
 
     async def find(self, api_version: str, kind: str) -> JobKind:

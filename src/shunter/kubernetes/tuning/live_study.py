@@ -14,7 +14,7 @@ from shunter.kubernetes.tuning.job_kinds import JobKind, StalledError
 from shunter.kubernetes.tuning.live_trial import LiveTrial
 from shunter.kubernetes.tuning.owners import is_owned_by
 from shunter.kubernetes.tuning.setting import Setting
-from shunter.kubernetes.tuning.statuses import Memo, with_memo, with_stall, write_status
+from shunter.kubernetes.tuning.statuses import Memo, with_memo, with_stall
 from shunter.manifests import names as orders
 from shunter.manifests.tuning import names
 from shunter.manifests.tuning.experiment import Experiment
@@ -241,7 +241,7 @@ class LiveStudy:
         view = progress.view()
         status = with_memo(with_stall(experiment_status(progress, self._status), stall, self._status), memo)
         if status != self._status:
-            await write_status(self._setting.api, names.EXPERIMENT, self.manifest, status)
+            await self._setting.api.write_status(names.EXPERIMENT, self.manifest, status)
             self._status, self._status_at = status, time.monotonic()
         if not self._stored:
             self._tell("Started", f"Shunter runs it with {progress.study.algorithm.name}")

@@ -9,8 +9,8 @@ from typing import Protocol
 from msgspec import json
 from msgspec.structs import replace
 
+from shunter.kubernetes.pod_status import describe_failure, exit_code_of, is_leaving, is_live
 from shunter.kubernetes.pods import POD, has_ended
-from shunter.kubernetes.queued.progress import describe_failure, exit_code_of, is_leaving, is_live
 from shunter.kubernetes.tuning import containers
 from shunter.kubernetes.tuning.cursor import Cursor
 from shunter.kubernetes.tuning.endings import GRACE_SECONDS, Ending, Vigil

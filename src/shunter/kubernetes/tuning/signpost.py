@@ -3,8 +3,8 @@
 import asyncio
 import logging
 
+from shunter.kubernetes import kinds
 from shunter.kubernetes.api import Api
-from shunter.kubernetes.install import kinds
 from shunter.kubernetes.install.db_manager import SERVICE
 from shunter.kubernetes.options import NAME
 from shunter.kubernetes.problems import ApiError

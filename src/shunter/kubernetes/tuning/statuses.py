@@ -1,15 +1,14 @@
-"""Writes statuses, with the two parts of an Experiment's that are the operator's alone."""
+"""The two parts of an Experiment's status that are the operator's alone."""
 
 import time
 
 from msgspec import Struct, json
 
-from shunter.kubernetes.api import Api
 from shunter.manifests.queued.paths import at
 from shunter.manifests.tuning import statuses
 from shunter.manifests.tuning.names import STALLED
 from shunter.model.views import Reason
-from shunter.model.workloads import ApiKind, Object
+from shunter.model.workloads import Object
 
 _MEMO = "operator"
 _LONGEST_MESSAGE = 2000
@@ -41,13 +40,3 @@ def with_stall(status: Object, stall: Reason | None, earlier_status: Object) -> 
         stalled = statuses.Condition(STALLED, True, stall.code, stall.message[:_LONGEST_MESSAGE], time.time())
         conditions += statuses.conditions_object([stalled], earlier_status)
     return status | {"conditions": conditions}
-
-
-async def write_status(api: Api, kind: ApiKind, owner: Object, status: Object) -> None:
-    """Never on another object that has taken the name."""
-    metadata = owner["metadata"]
-    patch = [
-        {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]},
-        {"op": "add", "path": "/status", "value": status},
-    ]
-    await api.patch(kind, metadata["namespace"], metadata["name"], patch, style="json", subresource="status")

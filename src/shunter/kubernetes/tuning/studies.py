@@ -12,9 +12,9 @@ from shunter.kubernetes.driver import Driver, Surroundings
 from shunter.kubernetes.install.db_manager import POD_IP
 from shunter.kubernetes.leader.tracker import Tracker
 from shunter.kubernetes.logs import about
+from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.problems import ApiError
-from shunter.kubernetes.queued.writes import version_of
 from shunter.kubernetes.record import annotations_of
 from shunter.kubernetes.rivals import KATIB, Rivals
 from shunter.kubernetes.tuning import intake, signpost
@@ -228,7 +228,7 @@ class Studies:
             return
         if new:
             self._finalizers.add((TRIAL, metadata["namespace"], metadata["name"]))
-        # Also of Katib's names, which end in letters.
+        # A Trial's name is its study's and a suffix: our number, or Katib's letters.
         if study := self._live.get((metadata["namespace"], metadata["name"].rpartition("-")[0])):
             study.forget(metadata["uid"])
             study.changed()  # It may have been waiting for the name.

@@ -1,9 +1,9 @@
 """One trial's job, of any kind: makes it, tells how it stands, and ends it."""
 
 from shunter.kubernetes.api import Api
+from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.pods import POD
 from shunter.kubernetes.problems import OUTCOME_UNKNOWN, ApiError
-from shunter.kubernetes.queued.writes import version_of
 from shunter.kubernetes.record import annotations_of
 from shunter.kubernetes.tuning.cursor import Cursor
 from shunter.kubernetes.tuning.endings import Ending

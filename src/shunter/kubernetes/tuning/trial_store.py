@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from shunter.kubernetes.api import Api
 from shunter.kubernetes.tuning.intake import Stored
-from shunter.kubernetes.tuning.statuses import write_status
 from shunter.manifests.tuning.names import TRIAL
 from shunter.manifests.tuning.objects import trial_status
 from shunter.model.errors import UnavailableError
@@ -43,7 +42,7 @@ class TrialStore:
         covered = len(self._waiting)
         if pause is not None:
             status = trial_status(trial, self._study, self._status)
-            await write_status(self._api, TRIAL, self._head, status)
+            await self._api.write_status(TRIAL, self._head, status)
             self.trial, self._status, self._written_at = trial, status, time.monotonic()
         for written in self._waiting[:covered]:
             if not written.done():

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from shunter.kubernetes import kinds
 from shunter.kubernetes.api import Api
-from shunter.kubernetes.install import kinds
 from shunter.kubernetes.install.crds import KUEUE, TRAINER
 from shunter.kubernetes.install.scope import Scope
 from shunter.kubernetes.options import CONFIGURATION_KEY, Options

@@ -10,13 +10,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from shunter.kubernetes import kinds
 from shunter.kubernetes.api import Api, ApiError
 from shunter.kubernetes.discovery import Discovery
-from shunter.kubernetes.install import kinds, stanza
+from shunter.kubernetes.install import stanza
 from shunter.kubernetes.install.endpoint import CERTIFICATE_SECRET, hosts
-from shunter.kubernetes.install.leftovers import UNUSED_KINDS, without_finalizer
+from shunter.kubernetes.install.leftovers import UNUSED_KINDS
 from shunter.kubernetes.install.marks import part
 from shunter.kubernetes.install.registration import configurations
+from shunter.kubernetes.metadata import KUEUE_FINALIZERS, without_finalizers
 from shunter.kubernetes.options import NAME, Options
 from shunter.kubernetes.retries import backoff
 from shunter.kubernetes.rivals import KUEUE, Rivals
@@ -136,7 +138,7 @@ class Keeper:
         elif not self._freed:
             for kind in filter(None, [await Discovery(self._api).find(name) for name in UNUSED_KINDS]):
                 for each in await self._api.list(kind):
-                    if patch := without_finalizer(each):
+                    if patch := without_finalizers(each, KUEUE_FINALIZERS):
                         await self._api.patch(
                             kind, each["metadata"].get("namespace", ""), each["metadata"]["name"], patch
                         )

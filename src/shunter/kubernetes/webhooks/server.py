@@ -3,26 +3,23 @@
 import logging
 import ssl
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 
 import msgspec
 from aiohttp import web
 
 from shunter.kubernetes.install.endpoint import CONVERT, GPU_PODS, MUTATE, TRIAL_PODS, VALIDATE
-from shunter.kubernetes.options import split_address
+from shunter.kubernetes.listening import listening
 from shunter.kubernetes.webhooks.certificates import Pair
 from shunter.kubernetes.webhooks.reviews import AdmissionReview, ConversionReview, Request, Verdict, converted
-from shunter.model.errors import ShunterError, UnavailableError
+from shunter.model.errors import ShunterError
 
 Judge = Callable[[Request], Awaitable[Verdict]]
 
 _LARGEST_REVIEW_BYTES = 8 * 2**20
 """An object and its former self, each as large as the API server takes."""
 _LARGEST_LIST_BYTES = 64 * 2**20
-_IDLE_SECONDS = 3600
-"""Longer than the API server keeps an idle connection, so that it never writes to one that we are closing."""
-_SHUTDOWN_SECONDS = 2
 _log = logging.getLogger(__name__)
 
 
@@ -41,23 +38,10 @@ class Server:
                 self._tls.load_cert_chain(file.name)
             self._served = pair
 
-    @asynccontextmanager
-    async def listening(self, address: str) -> AsyncIterator[None]:
-        host, port = split_address(address, "--webhook-bind")
+    def listening(self, address: str) -> AbstractAsyncContextManager[None]:
         app = web.Application(client_max_size=_LARGEST_REVIEW_BYTES)
         app.add_routes([*(web.post(path, self._admit) for path in self._judges), web.post(CONVERT, _convert)])
-        runner = web.AppRunner(
-            app, access_log=None, keepalive_timeout=_IDLE_SECONDS, shutdown_timeout=_SHUTDOWN_SECONDS
-        )
-        await runner.setup()
-        try:
-            try:
-                await web.TCPSite(runner, host or None, port, ssl_context=self._tls).start()
-            except OSError as error:
-                raise UnavailableError(f"cannot serve the webhooks on {address}: {error.strerror}") from None
-            yield
-        finally:
-            await runner.cleanup()
+        return listening(app, address, "the webhooks", self._tls)
 
     async def _admit(self, call: web.Request) -> web.Response:
         try:

@@ -5,9 +5,8 @@ from contextlib import closing
 
 import msgspec
 
-from shunter.kubernetes import calls
+from shunter.kubernetes import calls, kinds
 from shunter.kubernetes.blocking import BlockingApi
-from shunter.kubernetes.install import kinds
 from shunter.kubernetes.options import NAME, split_address
 from shunter.kubernetes.problems import ApiError, refusal
 from shunter.model.errors import ConflictError, UnavailableError

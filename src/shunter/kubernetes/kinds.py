@@ -1,4 +1,4 @@
-"""Kubernetes' own kinds that an installation is made of."""
+"""Kubernetes' own kinds that the operator reads, or that an installation is made of."""
 
 from shunter.model.workloads import ApiKind
 

@@ -10,7 +10,7 @@ from shunter.model.workloads import Object
 
 _OVERDUE_SECONDS = 30
 """After its grace period. A pod on a dead node never goes."""
-_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 
 
 def phase_of(pod: Object) -> str:
@@ -71,13 +71,17 @@ def hindrance_of(pod: Object) -> Reason | None:
     if unschedulable_since(pod):
         return Reason("Unschedulable", f"pod {name} has no node: {_scheduling(pod).get('message', '')}")
     for state in (*_states(pod, "waiting", "initContainerStatuses"), *_states(pod, "waiting")):
-        if (reason := state.get("reason")) and reason not in _ORDINARY_WAITS:
+        if (reason := state.get("reason")) and reason not in ORDINARY_WAITS:
             return Reason(reason, f"pod {name} cannot start: {state.get('message') or reason}")
     return None
 
 
+def condition_of(pod: Object, kind: str) -> Object:
+    return next((each for each in at(pod, ("status", "conditions")) or () if each["type"] == kind), {})
+
+
 def _scheduling(pod: Object) -> Object:
-    return next((each for each in at(pod, ("status", "conditions")) or () if each["type"] == "PodScheduled"), {})
+    return condition_of(pod, "PodScheduled")
 
 
 def _states(pod: Object, state: str, statuses: str = "containerStatuses") -> Iterator[Object]:
