@@ -7,6 +7,7 @@ import asyncio
 import logging
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -59,12 +60,19 @@ async def leadership(options: Options, identity: str, on_lost: Callable[[], None
         await asyncio.to_thread(thread.join, seconds * _REQUEST_PART)
 
 
+def _now() -> float:
+    """Unlike `time.monotonic`, it runs on while the machine sleeps, as the standbys' clocks do."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
 class _Elector:
     def __init__(self, api: BlockingApi, namespace: str, identity: str, seconds: float) -> None:
         self._api, self._namespace, self._identity, self._seconds = api, namespace, identity, seconds
         self.stop, self._lost = threading.Event(), threading.Event()
         self._deadline = -math.inf
-        """By the monotonic clock: until when it may act as the leader."""
+        """By `_now`: until when it may act as the leader."""
         self._ours: Object | None = None
         self._seen: Object = {}
         self._seen_at = 0.0
@@ -72,7 +80,7 @@ class _Elector:
 
     @property
     def leads(self) -> bool:
-        return time.monotonic() < self._deadline
+        return _now() < self._deadline
 
     def run(self, on_won: Callable[[], object], on_lost: Callable[[], None]) -> None:
         with self._api:
@@ -91,7 +99,7 @@ class _Elector:
 
     def _guard(self, on_lost: Callable[[], None]) -> None:
         """Apart from the renewals, since one that hangs must not put it off."""
-        while (left := self._deadline - time.monotonic()) > 0:
+        while (left := self._deadline - _now()) > 0:
             if self.stop.wait(min(left, self._seconds * _STANDBY_PART)):
                 return
         self._lost.set()
@@ -99,7 +107,7 @@ class _Elector:
         on_lost()
 
     def _claim(self) -> bool:
-        began = time.monotonic()
+        began = _now()
         try:
             if self._ours:
                 with suppress(ApiError):
@@ -119,9 +127,9 @@ class _Elector:
     def _other_holder(self, lease: Object | None) -> str:
         """The holder of a Lease that was deleted leads until it finds out, so the last that was seen still counts."""
         if lease and (spec := lease.get("spec", {})) != self._seen:
-            self._seen, self._seen_at = spec, time.monotonic()
+            self._seen, self._seen_at = spec, _now()
         holder: str = self._seen.get("holderIdentity") or ""
-        is_live = time.monotonic() < self._seen_at + self._seen.get("leaseDurationSeconds", self._seconds)
+        is_live = _now() < self._seen_at + self._seen.get("leaseDurationSeconds", self._seconds)
         return holder if is_live and holder != self._identity else ""
 
     def _hold(self, lease: Object | None, began: float) -> bool:

@@ -81,7 +81,9 @@ async def test_a_leader_that_thaws_past_its_lease_is_stopped_before_its_first_wr
     options = Options(kubeconfig=str(kube.kubeconfig), system_namespace=kube.namespace)
     async with Api.connect(options.kubeconfig) as api, leadership(options, "a", stop) as api.before_write:
         await api.create(CONFIG_MAP, config_map("before"))
-        monkeypatch.setattr("shunter.kubernetes.lease.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 15))
+        # As after a machine's sleep, which the monotonic clock does not count.
+        later = {"clock_gettime": lambda clock: time.clock_gettime(clock) + 15 * (clock == time.CLOCK_BOOTTIME)}
+        monkeypatch.setattr("shunter.kubernetes.lease.time", SimpleNamespace(**vars(time) | later))
         with pytest.raises(InterruptedError):
             await api.create(CONFIG_MAP, config_map("after"))
     assert kube.get("ConfigMap", "before") and not kube.get("ConfigMap", "after")
