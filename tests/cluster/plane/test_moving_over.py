@@ -3,16 +3,20 @@
 With `--corpus` they are Kueue's own. Without, they are ours, unmarked.
 """
 
+import itertools
+
 import pytest
 
+from shunter.kubernetes.blocking import BlockingApi
 from shunter.kubernetes.install.crds import DEFINITIONS, crd
+from shunter.kubernetes.install.removal import Removal
 from tests.cluster.harness import name_of, wait_until
 from tests.cluster.kube import manifests_in
-from tests.cluster.plane.installing import RECORD, Installed, complaints, findings, refusal, refused
+from tests.cluster.plane.installing import RECORD, SYSTEM, Installed, complaints, findings, refusal, refused
 from tests.cluster.plane.training import gpu_queue
 from tests.cluster.queueing import kueue
 from tests.manifests.kueue_versions import OLD, OLD_WORKLOAD
-from tests.manifests.queued_samples import job, template
+from tests.manifests.queued_samples import job, pod, template
 
 CRD, QUEUES = "CustomResourceDefinition", "clusterqueues.kueue.x-k8s.io"
 SERVICE = {"namespace": "kueue-system", "name": "kueue-webhook-service", "port": 443}
@@ -173,3 +177,19 @@ def test_after_an_uninstall_nothing_calls_us_and_no_field_is_lost(cluster, runni
     assert {name_of(each): caller(each) for each in cluster.list(CRD) if caller(each)} == {TOPOLOGIES: KEPT}
     assert cluster.get(CRD, QUEUES)["status"]["storedVersions"] == ["v1beta2"]
     assert cluster.get("ClusterQueue", "old")["spec"]["cohortName"] == "lab"
+
+
+def test_uninstall_takes_kueues_finalizer_off_a_pod_that_changes_meanwhile(kube):
+    class Overtaken(BlockingApi):
+        def patch(self, *arguments, **named):
+            kube.patch("Pod", "pod", {"metadata": {"annotations": {"touched": str(next(touches))}}})
+            return super().patch(*arguments, **named)
+
+    touches, manifest = itertools.count(), pod()
+    manifest["metadata"]["finalizers"] = ["kueue.x-k8s.io/managed", "example.com/other"]
+    kube.create(manifest)
+    with Overtaken.connect(str(kube.kubeconfig)) as api:
+        Removal(api, SYSTEM, print).run()
+    freed = kube.get("Pod", "pod")
+    kube.patch("Pod", "pod", {"metadata": {"finalizers": None}})
+    assert (freed["metadata"]["finalizers"], freed["spec"].get("schedulingGates")) == (["example.com/other"], None)

@@ -13,7 +13,7 @@ from shunter.kubernetes.install.deployment import SELECTOR
 from shunter.kubernetes.install.marks import OURS
 from shunter.kubernetes.install.parts import SDK_NAMESPACE
 from shunter.kubernetes.install.survey import installed_options, leader_of, running_rivals
-from shunter.kubernetes.metadata import KUEUE_FINALIZERS, without_finalizers
+from shunter.kubernetes.metadata import KUEUE_FINALIZERS
 from shunter.kubernetes.options import NAME, KindName, Options
 from shunter.kubernetes.pods import POD
 from shunter.kubernetes.problems import ApiError
@@ -138,15 +138,17 @@ class Removal:
 
     def _free_pods(self, gates: tuple[str, ...], *, finalizers: bool) -> None:
         freed = []
-        for pod in self._api.list(POD, selector=QUEUE) + self._api.list(
-            POD, selector=f"!{QUEUE}", field_selector="spec.nodeName="
-        ):
+        labelled = self._api.list(POD, selector=QUEUE)
+        unbound = self._api.list(POD, selector=f"!{QUEUE}", field_selector="spec.nodeName=")
+        for pod in labelled + unbound:
+            # The patches name no version, since kube-scheduler and the kubelets go on writing these pods.
             if ours := [each["name"] for each in at(pod, _GATES) or () if each["name"] in gates]:
                 lifted = [{"name": name, "$patch": "delete"} for name in ours]
                 pod = self._patch(POD, pod, {"spec": {"schedulingGates": lifted}}, strategic=True)
                 freed.append(pod)
-            if finalizers and (patch := without_finalizers(pod, KUEUE_FINALIZERS)):
-                self._patch(POD, pod, patch)
+            if finalizers and any(each in KUEUE_FINALIZERS for each in pod["metadata"].get("finalizers") or ()):
+                patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": list(KUEUE_FINALIZERS)}}
+                self._patch(POD, pod, patch, strategic=True)
         if freed:
             self._tell(f"lifted the gate of {plural(len(freed), 'pod')}, which can now start: {_names(freed)}")
 
