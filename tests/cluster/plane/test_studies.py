@@ -161,9 +161,10 @@ def test_a_proxy_that_never_exits_holds_neither_the_trial_nor_its_quota(kube, ku
     wait_until(lambda: not kube.list("Pod"), "its pods to go")
 
 
-def test_a_bare_pod_is_a_trial_that_waits_for_its_queue(kube, kubelet):
+@pytest.mark.parametrize("own_gate", [{}, {"schedulingGates": [{"name": "shunter/admission"}]}])
+def test_a_bare_pod_is_a_trial_that_waits_for_its_queue(kube, kubelet, own_gate):
     make_queue(kube, {"any": 1})
-    pod = {"apiVersion": "v1", "kind": "Pod", "spec": batch_job()["spec"]["template"]["spec"]}
+    pod = {"apiVersion": "v1", "kind": "Pod", "spec": batch_job()["spec"]["template"]["spec"] | own_gate}
     phases = {"successCondition": "Succeeded", "failureCondition": "Failed"}
     conditions = {key: f'status.[@this].#(phase=="{phase}")#' for key, phase in phases.items()}
     kube.create(experiment(job=pod, trials=2, parallel=2, labels=QUEUED, template=conditions))

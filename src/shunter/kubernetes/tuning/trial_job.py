@@ -10,7 +10,7 @@ from shunter.kubernetes.tuning.endings import Ending
 from shunter.kubernetes.tuning.job_kinds import JobKind, JobKinds, StalledError
 from shunter.kubernetes.tuning.owners import is_owned_by, is_trial, reference_to
 from shunter.manifests import names
-from shunter.manifests.queued.common import label_of
+from shunter.manifests.queued.common import is_gated, label_of
 from shunter.manifests.queued.paths import at, with_value
 from shunter.manifests.tuning import gjson
 from shunter.manifests.tuning.template import TrialTemplate
@@ -191,7 +191,7 @@ class TrialJob:
         job = {key: value for key, value in rendered.items() if key != "status"} | {"metadata": metadata}
         if not self._kinds.is_managed(self._kind, job):
             return job
-        if kind == POD:
+        if kind == POD and not is_gated(job):
             gates = [*(at(job, ("spec", "schedulingGates")) or ()), {"name": names.GATE}]
             return dict(with_value(job, ("spec", "schedulingGates"), gates))
         return dict(with_value(job, framework.suspend_path, True)) if framework else job
