@@ -39,7 +39,8 @@ def test_one_that_is_damaged_or_copied_is_none_and_one_from_a_later_version_is_a
     record = record_of(world, "job")
     text, uid = record.encode(), record.job.uid
     disordered = json.dumps(json.loads(text) | {"transitions": json.loads(text)["transitions"][::-1]})
-    for damaged in (text[:-9], "z:not base64!", "z:AAAA", "[]", disordered):
+    deep = '{"memo":' + "[" * 100_000
+    for damaged in (text[:-9], "z:not base64!", "z:AAAA", "z:é", "[]", deep, disordered):
         assert read_record(bearer(damaged, uid)) is None
     assert read_record(bearer(text, "0" * 32)) is None
     with pytest.raises(NewerRecordError, match="format 2"):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from shunter.control.actions import Record
 from shunter.control.events import Report
 from shunter.kubernetes.api import Api
+from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.options import Options
 from shunter.kubernetes.pods import Pods
 from shunter.kubernetes.record import JobRecord
@@ -67,6 +68,10 @@ class Tracked:
     def job(self) -> Job:
         return self.record.job
 
+    def wrote(self, manifest: Object) -> None:
+        """Takes the answer to a write, unless the watch has brought a later version meanwhile."""
+        self.manifest = max(manifest, self.manifest, key=version_of)
+
 
 def stranded(status: JobStatus, lost_nodes: Container[str]) -> list[Assignment]:
     """The places of the steps whose pods are on nodes that have stopped answering."""
@@ -121,7 +126,7 @@ class Driver(Protocol):
         """
 
     async def commit(self, tracked: Tracked, status: JobStatus, record: Callable[[], str | None]) -> None:
-        """Store the record, in the same write that starts or stops the job if there is one, and set `manifest`.
+        """Store the record, in the same write that starts or stops the job if there is one, and update `manifest`.
 
         `record` gives the annotation with the memo as it then is, or None if that is stored already. Call it before
         the first await: `status` is what it holds, while `tracked.status` may move on.

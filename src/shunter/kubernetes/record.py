@@ -4,7 +4,6 @@ Renaming a field here or in the model needs a new `FORMAT`, and code that reads 
 """
 
 import base64
-import binascii
 import zlib
 from functools import reduce
 from typing import Any
@@ -100,7 +99,7 @@ def read_record(manifest: Object, uid: str | None = None) -> JobRecord | None:
             raise NewerRecordError(f"its record has format {written}, from a newer Shunter; upgrade this one")
         record = msgspec.json.decode(data, type=JobRecord)
         record.status()
-    except (msgspec.DecodeError, binascii.Error, zlib.error, KeyError):
+    except (msgspec.DecodeError, ValueError, zlib.error, KeyError, RecursionError):
         return None
     keepers = record.memo.get(KEEPERS)
     if isinstance(keepers, list) and manifest["metadata"].get("uid") in keepers:

@@ -4,8 +4,9 @@ import pytest
 
 from shunter.kubernetes.record import read_record
 from tests.cluster.harness import name_of, stays, wait_until
+from tests.cluster.plane.training import fail_pod
 from tests.cluster.queueing import HIGH, RACK, furnish, make_queue, reaches, told
-from tests.manifests.queued_samples import GATE, KUEUE, QUEUE, pod, template
+from tests.manifests.queued_samples import GATE, KUEUE, QUEUE, job, pod, template
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,6 +45,29 @@ def test_pods_wait_for_quota_and_get_their_flavor(kube, kubelet, running):
     assert read_record(reaches(kube, "Pod", "first", "Failed")).status().end.exit_code == 3
     assert reaches(kube, "Pod", "second", "Starting")["spec"]["schedulingGates"] == [{"name": "example.com/other"}]
     assert running.metric("shunter_workloads_total", framework="core/Pod") == counted + 2
+
+
+def ended(name, code, reason="Error"):
+    state = {"terminated": {"exitCode": code, "reason": reason}}
+    return {"name": name, "image": "none", "imageID": "", "ready": False, "restartCount": 0, "state": state}
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "cause"),
+    [
+        ({"initContainerStatuses": [ended("proxy", 143), ended("fetch", 3)]}, 3, "exited with code 3"),
+        ({"containerStatuses": [ended("main", 137, "OOMKilled")]}, 137, "exited with code 137 (OOMKilled)"),
+        ({"containerStatuses": [ended("main", 137)], "reason": "Evicted", "message": "full"}, 137, "failed: full"),
+    ],
+)
+def test_a_pod_that_fails_is_given_its_cause(kube, kubelet, status, code, cause):
+    make_queue(kube, {"steady": 1})
+    first = [{"name": "proxy", "image": "none", "restartPolicy": "Always"}, {"name": "fetch", "image": "none"}]
+    kube.create(pod(gates=[GATE, {"name": "example.com/unbound"}], initContainers=first))
+    reaches(kube, "Pod", "pod", "Starting")
+    fail_pod(kube, "pod", **status)
+    end = read_record(reaches(kube, "Pod", "pod", "Failed")).status().end
+    assert (end.exit_code, end.message) == (code, f"pod pod {cause}")
 
 
 def test_a_pod_with_no_gate_is_told_so_and_left_running(kube):
@@ -145,3 +169,19 @@ def test_what_kueue_left_is_taken_over(kube, kubelet, running):
     kubelet.exit("a")
     reaches(kube, "Pod", "waiting", "Running")
     assert not any(each["metadata"].get("finalizers") for each in kube.list("Pod"))
+
+
+def test_jobs_with_the_records_of_a_newer_shunter_run_on_and_stop_no_other(kube, running):
+    make_queue(kube, {"steady": 2})
+    made = kube.create([pod(), job()])
+    for each in made:
+        reaches(kube, each["kind"], each, "Running")
+    running.kill()
+    newer = {"shunter/record": '{"format": 2}'}
+    for each in made:
+        kube.patch(each["kind"], each, {"metadata": {"annotations": newer}})
+    running.start()
+    wait_until(lambda: told(kube, "job", "from a newer Shunter"))
+    reaches(kube, "Pod", kube.create(pod("next")), "Running")
+    assert not kube.get("Job", "job")["spec"]["suspend"]
+    assert all(newer.items() <= kube.get(each["kind"], each)["metadata"]["annotations"].items() for each in made)

@@ -93,11 +93,13 @@ class Core:
                 self._paused = False
 
     def _build(self) -> None:
+        # A job with no transition is being submitted, and may be what the last Controller failed on.
+        known = (each for each in self._jobs.values() if each.status.version)
         self.controller = Controller(
             self._nodes,
             one_machine=False,
             configuration=self._configuration,
-            unfinished=[(each.job, each.status) for each in self._jobs.values() if not each.status.state.finished],
+            unfinished=[(each.job, each.status) for each in known if not each.status.state.finished],
             remembered=self._inherited | {key: msgspec.json.encode(value) for key, value in self.remembered.items()},
             now=time.time(),
             stopwatch=self._metrics.timed,

@@ -5,6 +5,7 @@ gathered, and taken in by one `_step`: nodes and queues first, then what pods ha
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -21,7 +22,7 @@ from shunter.kubernetes.leader.occupancy import Occupancy
 from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.pods import POD, Pods, owners_of
-from shunter.kubernetes.record import FORMAT, JobRecord, annotations_of, read_record
+from shunter.kubernetes.record import FORMAT, JobRecord, NewerRecordError, annotations_of, read_record
 from shunter.manifests import names
 from shunter.model.errors import ShunterError
 from shunter.model.state import JobState
@@ -160,11 +161,14 @@ class Tracker:
         """One bad object never stops the others."""
         try:
             return work(key)
+        except NewerRecordError as error:
+            # A refusal would have the driver stop the job.
+            self._leave_alone(key, str(error))
         except Exception as error:
             if not isinstance(error, ShunterError):
                 _log.exception("cannot handle %s %s/%s", *key)
             self._refuse(key, error)
-            return None
+        return None
 
     def _refresh(self, key: Key) -> str | None:
         """Takes in the object as it now is. Returns the job's uid if it is gone."""
@@ -194,12 +198,11 @@ class Tracker:
             self._left_alone.pop(key, None)
             return
         if rival := wiring.rival_for(driver, manifest):
-            self._leave_alone(key, manifest, rival)
+            self._leave_alone(key, rival)
             return
         nodes = driver.running_on(manifest) if running_only else None
         if running_only and nodes is None:
             return
-        # A record that a later Shunter wrote raises here, and is left as it is.
         if (record := read_record(manifest, driver.uid(manifest))) and record.status().state.finished:
             self._left_alone.pop(key, None)
             self._restore(key)
@@ -207,7 +210,7 @@ class Tracker:
         memo: Object = {}
         workload = driver.read(manifest, memo)
         if workload.managed_by:
-            self._leave_alone(key, manifest, f"it is managed by {workload.managed_by}")
+            self._leave_alone(key, f"it is managed by {workload.managed_by}")
         else:
             self._submit(key, manifest, workload, memo, nodes)
 
@@ -303,20 +306,31 @@ class Tracker:
         reason = Reason(getattr(error, "code", "InvalidManifest"), message)
         if self.refused.get(key) == reason:
             return
-        self.refused[key], tracked = reason, self.jobs.get(key)
-        _log.info("%s %s/%s: %s", *key, message)
-        if manifest := tracked.manifest if tracked else self.drivers[key.framework].find(key):
-            self._wiring.notices.tell(manifest, reason.code, message, warning=True)
+        self.refused[key] = reason
+        self._warn(key, reason.code, message)
 
-    def _leave_alone(self, key: Key, manifest: Object, why: str) -> None:
+    def _leave_alone(self, key: Key, why: str) -> None:
         self.refused.pop(key, None)
         if self._left_alone.get(key) != why:
             self._left_alone[key] = why
-            self._wiring.notices.tell(manifest, "LeftAlone", f"Shunter leaves it alone: {why}", warning=True)
+            self._warn(key, "LeftAlone", f"Shunter leaves it alone: {why}")
+
+    def _warn(self, key: Key, code: str, message: str) -> None:
+        _log.info("%s %s/%s: %s", *key, message)
+        if manifest := self._manifest(key):
+            self._wiring.notices.tell(manifest, code, message, warning=True)
+
+    def _manifest(self, key: Key) -> Object | None:
+        """For use outside `_guarded`, which tells of an object that its driver fails to find."""
+        if tracked := self.jobs.get(key):
+            return tracked.manifest
+        with contextlib.suppress(Exception):
+            return self.drivers[key.framework].find(key)
+        return None
 
     def _age(self, key: Key) -> tuple[str, int]:
-        """Times are in whole seconds."""
-        manifest = self.drivers[key.framework].find(key)
+        """Times are in whole seconds, so the version breaks ties."""
+        manifest = self._manifest(key)
         return (manifest["metadata"]["creationTimestamp"], version_of(manifest)) if manifest else ("", 0)
 
 

@@ -284,9 +284,8 @@ def _failure(pod: Object, step: str | None) -> Failure:
     name, status, code = pod["metadata"]["name"], pod["status"], pod_status.exit_code_of(pod)
     if status["phase"] != "Failed":
         return Failure(FailureKind.LOST, "a pod of the group is gone, and none has replaced it")
-    how = (
-        f"exited with code {code}"
-        if code
-        else f"failed: {status.get('message') or status.get('reason') or 'no reason'}"
-    )
-    return Failure(FailureKind.ERROR, f"pod {name} {how}"[:1000], step, code)
+    if code and status.get("reason") != "Evicted":
+        message = pod_status.describe_failure(pod)
+    else:
+        message = f"pod {name} failed: {status.get('message') or status.get('reason') or 'no reason'}"
+    return Failure(FailureKind.ERROR, message[:1000], step, code)

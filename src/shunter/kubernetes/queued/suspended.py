@@ -9,7 +9,6 @@ import msgspec
 from shunter.control import events
 from shunter.kubernetes import pod_status
 from shunter.kubernetes.driver import Key, Surroundings, Tracked
-from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.pods import POD, node_of
 from shunter.kubernetes.queued.family import Family
 from shunter.kubernetes.queued.seats import Seats
@@ -140,8 +139,7 @@ class FrameworkDriver:
             patch = {"metadata": {"uid": metadata["uid"]}, "status": {"startTime": None}}
             await self._api.patch(self.kind, metadata["namespace"], metadata["name"], patch, subresource="status")
         written = await change(self._api, self.kind, manifest, wanted)
-        # The watch may have brought a later version meanwhile.
-        tracked.manifest = max(written, tracked.manifest, key=version_of)
+        tracked.wrote(written)
         if source and tracked.source is source and _asked_in(written) == _asked_in(wanted):
             # Only we have changed it, so it would read the same.
             tracked.source = written

@@ -128,7 +128,7 @@ class TrainingDriver:
         if text or patch:
             patch["metadata"] = {"uid": metadata["uid"], "annotations": {names.RECORD: text} if text else {}}
             try:
-                tracked.manifest = await self._around.api.patch(self.kind, *tracked.key[1:], patch)
+                tracked.wrote(await self._around.api.patch(self.kind, *tracked.key[1:], patch))
             except ApiError as error:
                 # Or else it would keep its quota for ever. To a later leader its pods were merely deleted.
                 if error.is_refusal and status.stopping:
@@ -159,8 +159,9 @@ class TrainingDriver:
         stored = manifest.get("status")
         # Upstream's schema may prune or default a part of it, so what the last write came to counts as the same.
         if wanted != (stored or {}) and tracked.scratch.get("status") != (wanted, stored):
-            tracked.manifest = await self._around.api.write_status(self.kind, manifest, wanted)
-            tracked.scratch["status"] = wanted, tracked.manifest.get("status")
+            written = await self._around.api.write_status(self.kind, manifest, wanted)
+            tracked.wrote(written)
+            tracked.scratch["status"] = wanted, written.get("status")
 
     def _gang_may_start(self, tracked: Tracked) -> bool:
         kind = self._around.options.pod_group
