@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from shunter.model.state import JobState
 from shunter.model.study import Choice, Objective, Range
-from shunter.model.trials import TrialState
+from shunter.model.trials import Suggestion, TrialState
 from shunter.tuning.progress import EXHAUSTED, NO_RESULT
 from shunter.tuning.search.algorithms import searcher_for
 from shunter.tuning.search.history import History
@@ -159,6 +159,20 @@ def test_a_grid_gives_each_point_once_and_is_then_exhausted():
     points = [repr(tuple(trial.parameters.values())) for trial in search.trials]
     assert sorted(points) == sorted(repr((x, y, c)) for x in (0.1, 0.2, 0.3) for y in (1, 4, 7) for c in TYPED)
     assert search.progress.status.end.reason == EXHAUSTED
+
+
+def test_a_grid_tries_what_katib_has_not():
+    search = Search(study("grid", [Range("x", 0.1, 0.9, step=0.1)]), lambda trial: 1.0)
+    search.finish(*[search.progress.begin(Suggestion({"x": x}), 0) for x in (0.1, 0.2, 0.1 + 0.2, 0.4, "?")])
+    assert sorted(trial.parameters["x"] for trial in search.run().trials[5:]) == [0.5, 0.6, 0.7, 0.8, 0.9]
+
+
+def test_a_grid_tries_the_point_of_a_deleted_trial_again():
+    search = Search(study("grid", [Range("x", 1, 5, whole=True)], parallel=3), lambda trial: 1.0)
+    search.finish(*search.fill())
+    del search.progress.trials[1]
+    search.restart()
+    assert sorted(trial.parameters["x"] for trial in search.run().trials) == [1, 2, 3, 4, 5]
 
 
 def test_a_vast_grid_starts_at_once_and_varies_every_parameter():

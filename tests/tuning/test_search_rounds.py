@@ -1,5 +1,6 @@
 """The rules of hyperband and pbt, whose trials follow from earlier ones."""
 
+import asyncio
 import math
 from collections import Counter
 
@@ -7,6 +8,8 @@ import pytest
 
 from shunter.model.state import JobState
 from shunter.model.study import Choice, Objective, Range
+from shunter.model.trials import Suggestion
+from shunter.server.asker import Asker
 from shunter.tuning.search.brackets import plan_brackets
 from shunter.tuning.search.searcher import Pause
 from tests.tuning.searching import Search, X, Y, bowl, study
@@ -65,6 +68,23 @@ def test_hyperband_goes_round_again_when_extended():
     assert [len(rung(search, 3, number)) for number in range(3)] == [9, 3, 1]
 
 
+def test_hyperband_keeps_the_last_trials_of_an_extension_for_promotions():
+    search = hyperband(max_trials=13, parallel=100)
+    asker = Asker(search.progress)
+
+    async def run():
+        while not search.progress.status.end:
+            while await asker.begin_trial():
+                pass
+            search.finish(*list(search.progress.unfinished.values()))
+
+    asyncio.run(run())
+    search.progress.amend(100, 19, None, search.now)
+    asyncio.run(run())
+    assert [trial.parameters["epochs"] for trial in search.trials[13:]] == [3] * 5 + [9]
+    assert search.trials[-1].parent == min(search.trials[13:18], key=bowl).number
+
+
 def pbt(outcome=bowl, space=(X, Y), settings=None, **fields):
     return Search(study("pbt", space, {"n_population": 8} | (settings or {}), **{"parallel": 8} | fields), outcome)
 
@@ -113,6 +133,15 @@ def test_pbt_never_goes_on_from_a_failed_trial():
     assert (
         {trial.parent for trial in search.trials[8:16]} == {trial.parent for trial in search.trials[16:]} == {5, 6, 7}
     )
+
+
+@pytest.mark.parametrize("make", [hyperband, pbt])
+def test_a_search_that_katib_began_starts_its_rounds_afresh(make):
+    search = make(max_trials=20)
+    search.finish(search.progress.begin(Suggestion({"x": 0.7, "y": 0.2, "epochs": 1}), 0))
+    trials = search.run().trials
+    assert (len(trials), search.progress.best.number, set(trials[1].notes.values())) == (20, 0, {"0"})
+    assert 0 not in {trial.parent for trial in trials}
 
 
 def test_pbt_improves_on_its_first_generation():

@@ -1,4 +1,4 @@
-"""Searches that look at no result. A trial's number decides its parameters, at a cost that never grows.
+"""Searches that look at no result. A suggestion costs no more as trials pile up.
 
 Optuna has these too, but its samplers build the whole grid, or go over every earlier trial for each new one.
 """
@@ -9,9 +9,7 @@ import math
 from shunter.model.study import Study
 from shunter.model.trials import Suggestion, Trial
 from shunter.tuning.search.searcher import Pause
-from shunter.tuning.search.space import Space
-
-_REPEATS = "repeats"
+from shunter.tuning.search.space import Parameters, Space
 
 
 class _Blind:
@@ -28,32 +26,43 @@ class Random(_Blind):
 
 
 class Grid(_Blind):
-    """In shuffled order, as in Katib, so that a study which ends early has still varied every parameter."""
+    """In shuffled order, as in Katib, so that a study which ends early has still varied every parameter.
+
+    It gives the first point that no trial has, since numbers do not tell that: a trial may have been cut short or
+    deleted, or made by Katib in an order of its own.
+    """
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        self._interrupted: dict[int, Trial] = {}
-        self._repeated: set[int] = set()
+        self._size = math.prod(axis.size for axis in self._space.axes)
+        self._trial_at: dict[tuple[int, ...], int] = {}
+        self._position = 0
+        """Every point before it has a trial."""
 
     def tell(self, trial: Trial) -> None:
-        if _REPEATS in trial.notes:
-            self._repeated.add(int(trial.notes[_REPEATS]))
-            self._interrupted.pop(int(trial.notes[_REPEATS]), None)
-        if trial.interrupted and trial.number not in self._repeated:
-            self._interrupted[trial.number] = trial
+        try:
+            point = self._point_of(trial.parameters)
+        except (KeyError, ValueError):  # One that Katib made need not be on the grid.
+            return
+        if not trial.interrupted:
+            self._trial_at[point] = trial.number
+        elif self._trial_at.get(point) == trial.number:
+            del self._trial_at[point]
+            self._position = 0
 
     def ask(self, number: int) -> Suggestion | Pause:
-        if self._interrupted:
-            earlier = self._interrupted[min(self._interrupted)]
-            return Suggestion(earlier.parameters, notes={_REPEATS: str(earlier.number)})
-        size, number = math.prod(axis.size for axis in self._space.axes), number - len(self._repeated)
-        if number >= size:
-            return Pause.EXHAUSTED
-        rest, parameters = _shuffled(number, size, self._space.seed), {}
-        for axis in self._space.axes:
-            rest, index = divmod(rest, axis.size)
-            parameters[axis.name] = axis.value_number(index)
-        return Suggestion(parameters)
+        while self._position < self._size:
+            rest, parameters = _shuffled(self._position, self._size, self._space.seed), {}
+            for axis in self._space.axes:
+                rest, index = divmod(rest, axis.size)
+                parameters[axis.name] = axis.value_number(index)
+            if self._point_of(parameters) not in self._trial_at:
+                return Suggestion(parameters)
+            self._position += 1
+        return Pause.EXHAUSTED
+
+    def _point_of(self, parameters: Parameters) -> tuple[int, ...]:
+        return tuple(axis.index_of(parameters[axis.name]) for axis in self._space.free)
 
 
 class Sobol(_Blind):

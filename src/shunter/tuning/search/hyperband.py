@@ -49,6 +49,8 @@ class Hyperband:
         self._begun = 0
 
     def tell(self, trial: Trial) -> None:
+        if "bracket" not in trial.notes:  # Katib made it.
+            return
         index = int(trial.notes["bracket"])
         self._open.setdefault(index, self._bracket(index)).tell(trial, int(trial.notes["rung"]))
         self._begun = max(self._begun, index + 1)

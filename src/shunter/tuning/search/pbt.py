@@ -25,6 +25,8 @@ class Pbt:
         self._generations: dict[int, dict[int, Trial]] = {0: {}}
 
     def tell(self, trial: Trial) -> None:
+        if "generation" not in trial.notes:  # Katib made it, and its checkpoints are on a volume of Katib's.
+            return
         self._generations.setdefault(int(trial.notes["generation"]), {})[trial.number] = trial
 
     def ask(self, number: int) -> Suggestion | Pause:
