@@ -111,6 +111,11 @@ def test_no_damaged_byte_gives_a_wrong_value(tmp_path):
     assert outcomes == {(True,), (1, True), (1, 2, False), (1, False), (2, False)}
 
 
+def test_a_problem_is_text_whatever_the_files_name(tmp_path):
+    (tmp_path / "caf\udce9.tfevents").write_bytes(b"this is no event file")
+    assert read(tmp_path, "loss").problem == f"{tmp_path}/caf?.tfevents is damaged at byte 0; the rest is not read"
+
+
 def test_batches_and_a_later_file(tmp_path):
     assert read(tmp_path / "absent", "loss").points == []
     with SummaryWriter(str(tmp_path / "b")) as writer:

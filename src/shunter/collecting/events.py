@@ -48,6 +48,7 @@ def read_events(folder: str | os.PathLike[str], wanted: Sequence[str], cursor: s
     if len(offsets) > _MOST_FILES:
         offsets = {key: offset for key, offset in offsets.items() if key in keys}
     batch.points.sort(key=lambda point: point.time)
+    problem = problem.encode(errors="replace").decode()  # It is stored, and a file's name need not be UTF-8.
     return Reading(batch.points, batch.names, json.encode(offsets).decode(), batch.room <= 0, problem)
 
 
