@@ -82,6 +82,13 @@ def test_anchors_merges_and_tags():
     assert only(text).labels == {"a": "1", "b": "1", "c": "own", "d": "2", "e": "2"}
 
 
+def test_quoted_text_in_a_script_keeps_its_own_spaces():
+    script = 'print("a\u3000b")\nrun --mark=\'\u200b\' --sep="\xa0"\n'
+    text = "apiVersion: v1\nkind: Namespace\nmetadata:\n  name: x\n  annotations:\n    script:\xa0|\n"
+    ((_, body),) = read(text + textwrap.indent(script, " " * 6)).everything
+    assert body["metadata"]["annotations"]["script"] == script
+
+
 def test_what_a_server_adds_is_ignored_in_silence():
     text = """
     apiVersion: v1

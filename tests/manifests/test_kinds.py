@@ -143,6 +143,13 @@ def test_an_absent_selector_selects_nothing():
     assert only(manifest("ClusterQueue", "spec:\n  namespaceSelector:")).namespaces is None
 
 
+@pytest.mark.parametrize(
+    "name", ["ephemeral-storage", "hugepages-2Mi", "amd.com/gpu", "rdma/hca", "nvidia.com/gpu.shared"]
+)
+def test_a_queue_may_cover_whatever_pods_can_ask_for(name):
+    assert read(queue(groups(name))).warnings == ()
+
+
 GROUP = "4: ClusterQueue x: spec.resourceGroups[0]"
 
 

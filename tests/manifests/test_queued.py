@@ -76,6 +76,21 @@ def test_names_that_read_alike_stay_apart():
     assert [name for name, *_ in sizes(manifest)] == ["director", "pods-1st", "light", "light-3", "pods"]
 
 
+def test_a_numbered_name_does_not_take_the_place_of_another_role():
+    manifest = ray_job()
+    groups = [{"groupName": name, "template": template()} for name in ("w-3", "w", "W")]
+    manifest["spec"]["rayClusterSpec"]["workerGroupSpecs"] = groups
+    assert [name for name, *_ in sizes(manifest)] == ["head", "w-3", "w", "w-4", "submitter"]
+
+
+def test_a_role_named_by_a_field_is_queued_under_the_name_by_which_it_is_admitted():
+    setting = RENDER_SETTING.replace("role: director", "roleFrom: metadata.name")
+    setting = setting[: setting.index("  - each:")] + setting[setting.index("succeeded:") :]
+    framework, film = read_frameworks([setting])[-1], render("noir")
+    workload, _ = read_object(film, lambda root: framework.read(root, "default"))
+    assert list(workload.pod_sets) == [part.role for part in framework.parts(film)] == ["noir"]
+
+
 def test_a_job_is_never_retried_by_the_queue():
     manifest = job(backoffLimit=6, annotations={"shunter/retries": "3"})
     assert read(manifest).job.retries == 0

@@ -103,10 +103,14 @@ def check_container(container: Field, seen: set[str]) -> str:
     return name
 
 
+def is_standard_resource(name: str) -> bool:
+    return name in _STANDARD_RESOURCES or name.startswith("hugepages-")
+
+
 def _check_amount(name: str, amount: Field) -> None:
     if "/" in name:
         check_key(amount, name, "resource name")
-    elif name not in _STANDARD_RESOURCES and not name.startswith("hugepages-"):
+    elif not is_standard_resource(name):
         of_cards = "gpu" in name.lower()
         hint = (
             near_miss(f"nvidia.com/{name}", hami.RESOURCE_NAMES) if of_cards else near_miss(name, _STANDARD_RESOURCES)

@@ -12,6 +12,7 @@ from shunter.model.units import parse_quantity
 
 GPU_MEMORY_PERCENT = "nvidia.com/gpumem-percentage"
 RESOURCE_NAMES = (GPU, GPU_MEMORY, GPU_MEMORY_PERCENT, GPU_CORES)
+CARD_PRIORITY = "nvidia.com/priority"
 MIG_PREFIX = "nvidia.com/mig-"
 NO_MIG = f"MIG profiles are not supported; share a card with {GPU_MEMORY} and {GPU_CORES} instead"
 

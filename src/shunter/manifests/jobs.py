@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from shunter.manifests import names
 from shunter.manifests.fields import INT32, Field, near_miss
-from shunter.manifests.kubernetes import SERVER_METADATA, read_annotations, read_labels, read_name, read_namespace_name
+from shunter.manifests.kubernetes import METADATA_KEYS, read_annotations, read_labels, read_name, read_namespace_name
 from shunter.model.job import DEFAULT_PRIORITY_CLASS, DEFAULT_QUEUE, MOST_REPLICAS, Job, Role, TraceContext
 from shunter.model.workloads import ApiKind
 
-_METADATA_KEYS = frozenset({"name", "namespace", "labels", "annotations", *SERVER_METADATA})
 _LABELS = (names.QUEUE, names.PRIORITY_CLASS, names.MAX_EXEC_TIME)
 _ASKING = (names.TRACEPARENT, names.TRACESTATE, names.TITLE, names.PRIORITY, names.RETRIES, names.AUTOSCALED)
 _ORDERS = (names.SUSPEND, names.CANCEL, names.ASKED)
@@ -33,7 +32,7 @@ def read_job(root: Field, api: ApiKind, namespace: str, roles: tuple[Role, ...],
     """
     root.ignore("apiVersion", "kind", "status")
     metadata = root["metadata"]
-    metadata.allow(_METADATA_KEYS)
+    metadata.allow(METADATA_KEYS)
     name, namespace = _read_name(metadata), read_namespace_name(metadata["namespace"], namespace)
     uid = metadata["uid"].text().replace("-", "")
     if not re.fullmatch(r"[0-9a-f]{32}", uid):
@@ -72,11 +71,16 @@ def read_job(root: Field, api: ApiKind, namespace: str, roles: tuple[Role, ...],
     return Job(**(own | asked))
 
 
+def generated_name(prefix: str) -> str:
+    """As long as the one that a server will make from this `generateName`."""
+    return prefix[:_LONGEST_PREFIX] + _GENERATED_SUFFIX
+
+
 def _read_name(metadata: Field) -> str:
     if metadata["name"].value not in (None, ""):
         return read_name(metadata["name"])
     if prefix := metadata["generateName"].text():
-        return prefix[:_LONGEST_PREFIX] + _GENERATED_SUFFIX
+        return generated_name(prefix)
     metadata["name"].error("is required")
     return ""
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from shunter.manifests.fields import Field
 from shunter.manifests.kubernetes import read_namespace
 from shunter.manifests.kueue import cluster_queue, configuration, small_kinds
+from shunter.manifests.names import AUTOSCALED
 from shunter.manifests.queued.frameworks import read_frameworks
 from shunter.manifests.queued.pods import POD
 from shunter.manifests.training.kinds import TRAINING_KINDS
@@ -32,7 +33,7 @@ _KUEUE_SINCE_ALPHA = (*_KUEUE, "kueue.x-k8s.io/v1alpha1")
 KINDS = {
     "ClusterQueue": Kind(_KUEUE, cluster_queue.read_cluster_queue, annotations=cluster_queue.ANNOTATIONS),
     "LocalQueue": Kind(_KUEUE, small_kinds.read_local_queue, scope="namespace"),
-    "ResourceFlavor": Kind(_KUEUE, small_kinds.read_resource_flavor, annotations=(small_kinds.AUTOSCALED,)),
+    "ResourceFlavor": Kind(_KUEUE, small_kinds.read_resource_flavor, annotations=(AUTOSCALED,)),
     "Cohort": Kind(_KUEUE_SINCE_ALPHA, small_kinds.read_cohort),
     "WorkloadPriorityClass": Kind(_KUEUE, small_kinds.read_priority_class),
     "Topology": Kind(_KUEUE_SINCE_ALPHA, small_kinds.read_topology),

@@ -26,6 +26,7 @@ SERVER_METADATA = (
     "selfLink",
     "uid",
 )
+METADATA_KEYS = frozenset({"name", "namespace", "labels", "annotations", *SERVER_METADATA})
 
 
 def read_metadata(root: Field, annotations: tuple[str, ...]) -> None:

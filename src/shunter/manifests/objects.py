@@ -58,12 +58,12 @@ def node_of(value: Any) -> Node:
 
 def plain(field: Field) -> Any:
     """A fresh copy of what is there, as JSON would decode it."""
-    return None if field.node is None else _plain(field.node)
+    return None if field.node is None else value_of(field.node)
 
 
-def _plain(node: Node) -> Any:
+def value_of(node: Node) -> Any:
     if isinstance(node.value, dict):
-        return {key: _plain(each) for key, (_, each) in node.value.items()}
+        return {key: value_of(each) for key, (_, each) in node.value.items()}
     if isinstance(node.value, float) and node.value.is_integer() and abs(node.value) < 2**53:
         return int(node.value)  # As kubectl sends it: an API server takes no 80.0 for an integer.
-    return [_plain(each) for each in node.value] if isinstance(node.value, list) else node.value
+    return [value_of(each) for each in node.value] if isinstance(node.value, list) else node.value

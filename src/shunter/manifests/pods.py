@@ -12,7 +12,7 @@ from shunter.manifests import hami, names
 from shunter.manifests.containers import check_containers, check_resources, read_share
 from shunter.manifests.fields import Field
 from shunter.manifests.kubernetes import (
-    SERVER_METADATA,
+    METADATA_KEYS,
     read_annotations,
     read_label_key,
     read_labels,
@@ -31,7 +31,6 @@ from shunter.model.workloads import Object, PodSet
 
 DEFAULT_GRACE_SECONDS = 30
 MOST_VALUES_OF_PODS = 5_000_000
-_METADATA_KEYS = frozenset({"name", "namespace", "labels", "annotations", *SERVER_METADATA})
 _SPEC_KEYS = frozenset(
     """activeDeadlineSeconds affinity automountServiceAccountToken containers dnsConfig dnsPolicy enableServiceLinks
     ephemeralContainers hostAliases hostIPC hostNetwork hostPID hostUsers hostname hostnameOverride imagePullSecrets
@@ -55,7 +54,7 @@ def read_pod_set(template: Field, role: str, replicas: int, container: str = "")
         if not part or part.value == []:
             part.error("is required")
             break
-    metadata.allow(_METADATA_KEYS)
+    metadata.allow(METADATA_KEYS)
     spec.allow(_SPEC_KEYS)
     read_labels(metadata["labels"])
     annotations = read_annotations(metadata["annotations"])

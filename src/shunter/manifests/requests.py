@@ -13,7 +13,6 @@ from shunter.model.workloads import Object
 Amounts = dict[str, int]
 """CPU in thousandths, and the rest in whole units."""
 _SHARE_NAMES = frozenset(hami.RESOURCE_NAMES) - {GPU}
-_CARD_PRIORITY = "nvidia.com/priority"
 LARGEST = 2**63 - 1
 
 
@@ -62,7 +61,7 @@ def _amounts(asked: Object) -> Amounts:
     amounts = {
         name: _amount(str(value), name == CPU)
         for name, value in asked.items()
-        if name not in _SHARE_NAMES and name != _CARD_PRIORITY
+        if name not in _SHARE_NAMES and name != hami.CARD_PRIORITY
     }
     if GPU not in asked and any(_amount(str(asked[name]).rstrip("%"), False) for name in _SHARE_NAMES & asked.keys()):
         amounts[GPU] = 1

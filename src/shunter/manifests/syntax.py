@@ -10,7 +10,7 @@ from shunter.manifests.problems import paste_hint
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _QUOTED_OR_INVISIBLE = re.compile(
-    r"""(?<![^\s:,\[{])(?:"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+    r"""(?<![^\s:,=(\[{])(?:"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
     r"|(?P<space>[\xa0\u2000-\u200a\u202f\u3000])|(?P<nothing>[\u200b\u2060\ufeff])"
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")

@@ -4,6 +4,7 @@ import time
 
 from msgspec import Struct, json
 
+from shunter.manifests.conditions import conditions_in
 from shunter.manifests.queued.paths import at
 from shunter.manifests.tuning import statuses
 from shunter.manifests.tuning.names import STALLED
@@ -35,7 +36,7 @@ def with_memo(status: Object, memo: Memo) -> Object:
 
 
 def with_stall(status: Object, stall: Reason | None, earlier_status: Object) -> Object:
-    conditions = [each for name, each in statuses.conditions_in(status).items() if name != STALLED]
+    conditions = [each for name, each in conditions_in(status).items() if name != STALLED]
     if stall:
         stalled = statuses.Condition(STALLED, True, stall.code, stall.message[:_LONGEST_MESSAGE], time.time())
         conditions += statuses.conditions_object([stalled], earlier_status)

@@ -3,11 +3,14 @@
 import math
 import re
 from decimal import Decimal
+from difflib import get_close_matches
 
+from shunter.manifests.containers import is_standard_resource
 from shunter.manifests.fields import Field, near_miss
-from shunter.manifests.hami import MIG_PREFIX, NO_MIG
+from shunter.manifests.hami import GPU_MEMORY_PERCENT, MIG_PREFIX, NO_MIG
 from shunter.manifests.kubernetes import check_key, check_unique, read_name
 from shunter.manifests.problems import clip
+from shunter.manifests.requests import LARGEST
 from shunter.model.queues import (
     CPU,
     GPU,
@@ -23,7 +26,8 @@ from shunter.model.queues import (
 from shunter.model.resources import MIB
 
 _COUNTED = (CPU, MEMORY, PODS, GPU, GPU_MEMORY, GPU_CORES, TOTAL_GPU_MEMORY, TOTAL_GPU_CORES)
-_LARGEST = 2**63 - 1
+_SLIP = 0.9
+"""How alike two names are when a letter or two are wrong. Those of two makers' cards are less so."""
 _MOST_IN_ALL_GROUPS = 256
 _MOST_QUOTAS_IN_A_GROUP = 512
 _LEAST_WEIGHT = Decimal("1e-9")
@@ -90,11 +94,18 @@ def read_amount(field: Field, resource: str) -> Decimal | None:
 def _covered(field: Field, seen: set[str]) -> str:
     name = read_resource_name(field)
     check_unique(field, name, seen)
-    if name not in _COUNTED and not field.failed:
+    if not (field.failed or _may_be_asked_for(name)):
         prefixed = f"nvidia.com/{name.lower().removesuffix('s')}"
         hint = f" (did you mean {prefixed!r}?)" if prefixed in _COUNTED else near_miss(name, _COUNTED)
         field.warn(f"jobs never ask for {name!r}, so only a transformation can use it{hint}")
     return name
+
+
+def _may_be_asked_for(name: str) -> bool:
+    """Pods may ask for any maker's device, so one is doubted only if it is a slip away from a name of ours."""
+    if name in _COUNTED or "/" not in name:
+        return name in _COUNTED or is_standard_resource(name)
+    return name != GPU_MEMORY_PERCENT and not get_close_matches(name.lower(), _COUNTED, 1, _SLIP)
 
 
 def _quota(entry: Field, flavor: str, parent: Field, lends_only_its_own: bool) -> Quota:
@@ -120,4 +131,4 @@ def _units(field: Field, resource: str) -> int | None:
         field.warn(f"{field.shown} is less than 1Mi, as memory is counted in bytes; write a unit, as in 64Gi")
     elif resource in (GPU, PODS) and amount != math.ceil(amount):
         field.warn(f"{field.shown} is rounded up to {math.ceil(amount)}")
-    return min(_LARGEST, math.ceil(amount * 1000 if resource == CPU else amount))
+    return min(LARGEST, math.ceil(amount * 1000 if resource == CPU else amount))

@@ -12,10 +12,9 @@ from shunter.manifests.kubernetes import (
     read_tolerations,
 )
 from shunter.manifests.kueue.quotas import read_groups, read_weight
+from shunter.manifests.names import AUTOSCALED
 from shunter.model.constraints import HOSTNAME_LABEL
 from shunter.model.queues import Cohort, LocalQueue, ResourceFlavor, StopPolicy, Topology, WorkloadPriorityClass
-
-AUTOSCALED = "shunter/autoscaled"
 
 
 def read_local_queue(root: Field, name: str, namespace: str) -> LocalQueue:

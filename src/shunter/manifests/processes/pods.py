@@ -5,14 +5,12 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from shunter.manifests import names
+from shunter.manifests.queued.batch import COMPLETION_INDEX, DEFAULT_BACKOFF_LIMIT, NAME_LABELS
 from shunter.manifests.training.kind import Setting
 from shunter.manifests.training.kinds import TRAINING_KINDS
 from shunter.model.job import Job
 from shunter.model.submission import JobManifest
 from shunter.model.workloads import Object, Workload
-
-_DEFAULT_BACKOFF_LIMIT = 6
-_INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 def job_on_one_machine(manifest: JobManifest, workload: Workload) -> Job:
@@ -25,7 +23,7 @@ def job_on_one_machine(manifest: JobManifest, workload: Workload) -> Job:
     return replace(
         job,
         roles=tuple(replace(role, min_replicas=None) for role in job.roles),
-        retries=_DEFAULT_BACKOFF_LIMIT if spec.get("backoffLimit") is None else int(spec["backoffLimit"]),
+        retries=DEFAULT_BACKOFF_LIMIT if spec.get("backoffLimit") is None else int(spec["backoffLimit"]),
         timeout_seconds=min(limits, default=None),
     )
 
@@ -53,8 +51,8 @@ def pods_of(
 
 
 def _batch_pod(job: Job, template: Object, index: int, indexed: bool) -> Object:
-    marks = {_INDEX: str(index)} if indexed else {}
-    owner = dict.fromkeys(("batch.kubernetes.io/job-name", "job-name"), job.name)
+    marks = {COMPLETION_INDEX: str(index)} if indexed else {}
+    owner = dict.fromkeys(NAME_LABELS, job.name)
     metadata = {
         "name": f"{job.name}-{index}",
         "labels": (template["metadata"].get("labels") or {}) | owner | marks,

@@ -2,7 +2,9 @@
 
 from msgspec.structs import replace
 
+from shunter.manifests.conditions import true_conditions
 from shunter.manifests.fields import Field
+from shunter.manifests.queued.common import count_in
 from shunter.manifests.queued.paths import at
 from shunter.model.job import Role
 from shunter.model.workloads import ApiKind, Object
@@ -10,6 +12,10 @@ from shunter.model.workloads import ApiKind, Object
 JOB = ApiKind("batch", "v1", "Job", "jobs")
 MIN_PARALLELISM = "kueue.x-k8s.io/job-min-parallelism"
 COMPLETIONS_FOLLOW = "kueue.x-k8s.io/job-completions-equal-parallelism"
+COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+"""A label and an annotation of its pods."""
+NAME_LABELS = ("batch.kubernetes.io/job-name", "job-name")
+DEFAULT_BACKOFF_LIMIT = 6
 SIZE_FIELDS = ("parallelism", "completions")
 _TRUE = ("true", "True", "TRUE", "t", "T", "1")
 _FALSE = ("false", "False", "FALSE", "f", "F", "0")
@@ -26,11 +32,10 @@ def with_least_size(root: Field, role: Role) -> Role:
         follow.error("needs completionMode Indexed, and completions equal to parallelism")
     if not least:
         return role
-    text = least.text().strip()
-    if not (text.isascii() and text.isdecimal() and len(text) < 10 and 1 <= int(text) <= role.replicas):
+    if (count := count_in(least.text(), role.replicas)) is None:
         least.error(f"must be a whole number from 1 to {role.replicas}, the pods that run at once, not {least.shown}")
         return role
-    return replace(role, min_replicas=int(text)) if int(text) < role.replicas else role
+    return replace(role, min_replicas=count) if count < role.replicas else role
 
 
 def size_fields(manifest: Object) -> int:
@@ -40,8 +45,7 @@ def size_fields(manifest: Object) -> int:
 
 def shows_suspension(manifest: Object) -> bool:
     """Whether the Job controller has acted on the flag."""
-    conditions = at(manifest, ("status", "conditions")) or ()
-    return any((each["type"], each["status"]) == ("Suspended", "True") for each in conditions)
+    return "Suspended" in true_conditions(manifest)
 
 
 def pods_needed(manifest: Object) -> int:

@@ -52,6 +52,12 @@ def annotation_of(manifest: Object, key: str) -> str:
     return str(at(manifest, ("metadata", "annotations", key)) or "")
 
 
+def count_in(text: str, most: int) -> int | None:
+    """In an annotation. None unless it is a whole number from 1 to `most`."""
+    text = text.strip()
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 10 and 1 <= int(text) <= most else None
+
+
 def is_gated(pod: Object) -> bool:
     """Of a pod or a template."""
     return any(gate.get("name") in GATES for gate in at(pod, ("spec", "schedulingGates")) or ())

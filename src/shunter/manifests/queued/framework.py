@@ -1,5 +1,6 @@
 """A kind of job that has a suspend flag and a controller of its own, as its setting describes it."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -119,7 +120,8 @@ class Framework(Struct, frozen=True, kw_only=True):
 
     def read(self, root: Field, namespace: str) -> Workload:
         """Fields that the setting does not name are the business of the kind's own controller."""
-        manifest = plain(root) if self.refusals or any(rule.each or rule.test != Test() for rule in self.pods) else {}
+        # The copy is costly, and a batch Job's one role does not depend on what it holds.
+        manifest = {} if self.is_batch_job else plain(root)
         refused = [(test, reason) for test, reason in self.refusals if test.holds(manifest)]
         for test, reason in refused:
             field_at(root, test.path).error(reason)
@@ -148,7 +150,8 @@ def _entries(manifest: Object, each: Path | None) -> Iterator[tuple[Path, Any]]:
 def _role_name(words: list[Any], taken: dict[str, Part]) -> str:
     name = re.sub(r"[^a-z0-9]+", "-", "-".join(map(str, words)).lower()).strip("-")
     name = (name if name[:1].isalpha() else f"pods-{name}")[:_LONGEST_ROLE].rstrip("-")
-    return f"{name}-{len(taken)}" if name in taken else name
+    numbered = (f"{name}-{number}" for number in itertools.count(len(taken)))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
 
 def _read_part(root: Field, part: Part) -> tuple[Role, PodSet] | None:

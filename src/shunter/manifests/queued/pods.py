@@ -15,6 +15,7 @@ from shunter.manifests.queued.common import (
     GATES,
     NotQueuedError,
     annotation_of,
+    count_in,
     for_reading,
     is_gated,
     label_of,
@@ -41,7 +42,7 @@ def group_of(pod: Object) -> str:
 
 def group_size(pod: Object) -> int | None:
     """None if it is absent or no count."""
-    return _count(annotation_of(pod, GROUP_COUNT))
+    return count_in(annotation_of(pod, GROUP_COUNT), MOST_REPLICAS)
 
 
 def read_pod(root: Field, namespace: str) -> Workload:
@@ -49,7 +50,7 @@ def read_pod(root: Field, namespace: str) -> Workload:
     metadata = root["metadata"]
     annotation = metadata["annotations"].peek
     group, count = metadata["labels"].peek(GROUP_NAME).text() or annotation(GROUP_NAME).text(), annotation(GROUP_COUNT)
-    if group and _count(count.text()) is None:
+    if group and count_in(count.text(), MOST_REPLICAS) is None:
         wanted = f'must say how many pods the group has, from "1" to "{MOST_REPLICAS}"'
         count.error(f"{wanted}, not {count.shown}" if count else wanted)
     elif count and not group:
@@ -99,12 +100,3 @@ def without_gates(pod: Object) -> Object:
     """Others' gates stay."""
     others = [gate for gate in at(pod, ("spec", "schedulingGates")) or () if gate.get("name") not in GATES]
     return dict(with_value(pod, ("spec", "schedulingGates"), others or None))
-
-
-def _count(text: str) -> int | None:
-    text = text.strip()
-    return (
-        int(text)
-        if text.isascii() and text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MOST_REPLICAS
-        else None
-    )

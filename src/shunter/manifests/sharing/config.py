@@ -24,7 +24,7 @@ class DeviceConfig(Struct, frozen=True, omit_defaults=True, rename="camel"):
     resource_memory_name: str = GPU_MEMORY
     resource_memory_percentage_name: str = hami.GPU_MEMORY_PERCENT
     resource_core_name: str = GPU_CORES
-    resource_priority_name: str = "nvidia.com/priority"
+    resource_priority_name: str = hami.CARD_PRIORITY
     default_memory: int = 0
     default_cores: int = 0
     default_count: int = msgspec.field(default=1, name="defaultGPUNum")

@@ -15,6 +15,12 @@ FindRuntime = Callable[[str, str], Object | None]
 """From the kind and name in a `runtimeRef` to that runtime, as the job's namespace sees it."""
 
 
+CONFIG_MAP = ApiKind("", "v1", "ConfigMap", "configmaps")
+SERVICE = ApiKind("", "v1", "Service", "services")
+MULTIKUEUE = "kueue.x-k8s.io/multikueue"
+"""The one other controller that a job's `managedBy` may name."""
+
+
 class Setting(Struct, frozen=True, kw_only=True):
     """Where the pods will run."""
 
@@ -34,6 +40,10 @@ class Companion(Struct, frozen=True):
     """It is made once and never changed, as a key or a volume claim is. Others follow `body`."""
     after_pods: bool = False
     """It gives rights over the pods by name, so it exists only while those names are the job's own pods."""
+
+
+def named_object(kind: ApiKind, name: str, **fields: object) -> Object:
+    return {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": name}, **fields}
 
 
 class Rendered(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from shunter.manifests.queued.batch import COMPLETION_INDEX
 from shunter.manifests.training.trainjob import names as trainjob
 from shunter.manifests.training.v1.shape import LABEL_PREFIX
 from shunter.model.workloads import Object
@@ -18,7 +19,7 @@ class Defaults(NamedTuple):
 
 def first_pod_of(replicated_job: str) -> dict[str, str]:
     """In a TrainJob."""
-    return {f"{trainjob.JOB_SET}replicatedjob-name": replicated_job, "batch.kubernetes.io/job-completion-index": "0"}
+    return {f"{trainjob.JOB_SET}replicatedjob-name": replicated_job, COMPLETION_INDEX: "0"}
 
 
 def defaults_of(api_version: str, kind: str) -> Defaults:

@@ -5,6 +5,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shunter.manifests.conditions import conditions_in, stamp, true_conditions
 from shunter.manifests.queued.paths import at
 from shunter.manifests.tuning import names, statuses
 from shunter.manifests.tuning.statuses import Condition
@@ -61,13 +62,13 @@ def experiment_status(progress: Progress, earlier_status: Object | None = None) 
     """The whole of it. Given the same again, with its own answer, it answers the same."""
     view, best = progress.view(), progress.best
     status: Object = {
-        "startTime": statuses.stamp(view.created_at),
+        "startTime": stamp(view.created_at),
         "conditions": statuses.conditions_object(_conditions(progress, view, earlier_status), earlier_status),
         "trials": len(progress.trials),
         **_groups(progress, earlier_status),
     }
     if view.ended_at is not None:
-        status["completionTime"] = statuses.stamp(view.ended_at)
+        status["completionTime"] = stamp(view.ended_at)
     if best:
         status["currentOptimalTrial"] = {
             "bestTrialName": best.name,
@@ -90,7 +91,7 @@ def read_study_status(manifest: Object) -> StudyStatus:
     if standing := read_standing(manifest):
         return standing.status
     created = statuses.time_at(manifest, "metadata", "creationTimestamp") or 0.0
-    holding = statuses.true_conditions(manifest)
+    holding = true_conditions(manifest)
     for name, state in (("Failed", JobState.FAILED), ("Succeeded", JobState.COMPLETE)):
         if name in holding:
             theirs = str(holding[name].get("reason") or name)
@@ -119,7 +120,7 @@ def listed_view(manifest: Object, study: Study) -> StudyView:
 
 def with_stall(view: StudyView, manifest: Object) -> StudyView:
     """Says what keeps the operator from going on, if anything does."""
-    stall = statuses.true_conditions(manifest).get(names.STALLED)
+    stall = true_conditions(manifest).get(names.STALLED)
     if stall is None or view.state.finished:
         return view
     return replace(view, reason=names.STALLED, message=str(stall.get("message") or stall.get("reason")))
@@ -127,7 +128,7 @@ def with_stall(view: StudyView, manifest: Object) -> StudyView:
 
 def _conditions(progress: Progress, view: StudyView, earlier_status: Object | None) -> list[Condition]:
     conditions = [Condition("Created", True, "ExperimentCreated", "Experiment is created", view.created_at)]
-    end, earlier = progress.status.end, statuses.conditions_in(earlier_status)
+    end, earlier = progress.status.end, conditions_in(earlier_status)
     newest = next(reversed(progress.trials.values()), None)
     now = end.at if end else newest.created_at if newest else view.created_at
     if not end and earlier.keys() & {"Succeeded", "Failed", "Restarting"}:

@@ -1,11 +1,12 @@
 """What the statuses of Experiments and Trials share: conditions, times, observations, and our own part."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from shunter.manifests.conditions import conditions_in, stamp
 from shunter.manifests.queued.paths import at
 from shunter.manifests.requests import mappings
 from shunter.model.errors import UnavailableError
@@ -40,18 +41,6 @@ def conditions_object(conditions: Iterable[Condition], earlier_status: Object | 
             {"type": each.type, "status": str(each.holds), "reason": each.reason, "message": each.message} | times
         )
     return written
-
-
-def conditions_in(status: object) -> dict[str, Object]:
-    return {str(each.get("type")): each for each in mappings(at(status, ("conditions",)))}
-
-
-def true_conditions(manifest: Object) -> dict[str, Object]:
-    return {name: each for name, each in conditions_in(manifest.get("status")).items() if each.get("status") == "True"}
-
-
-def stamp(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def time_at(manifest: Object, *path: str) -> float | None:

@@ -10,9 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shunter.manifests.documents import Node
-from shunter.manifests.fields import Field, Origin
-from shunter.manifests.objects import node_of, plain
-from shunter.manifests.problems import Report
+from shunter.manifests.objects import node_of, value_of
 from shunter.manifests.queued.paths import Path, at
 from shunter.manifests.scalars import Scalar, resolve
 from shunter.manifests.tuning import names
@@ -66,8 +64,7 @@ def placeholder(name: str) -> str:
 
 def render(template: TrialTemplate, study: Study, trial: Trial) -> Object:
     """The job's manifest, with its name, its namespace and Katib's labels. It has no owner."""
-    job = filled(node_of(template.spec), template, study, trial)
-    manifest: Object = plain(Field(Origin(Report(), ""), job, 0))
+    manifest: Object = value_of(filled(node_of(template.spec), template, study, trial))
     return manifest
 
 

@@ -18,7 +18,6 @@ from shunter.manifests.tuning.template import (
     PLACEHOLDER,
     PLACEHOLDER_START,
     TrialTemplate,
-    is_word,
     placeholder,
     scalars,
 )
@@ -148,7 +147,7 @@ def _check_references(root: Field, declared: dict[str, Field], study: Study, spe
                 field.error(f"the template has no {clip(key[2])!r} under metadata.{key[1].lower()}")
         elif field and parameters and all(parameters) and field.value not in (*parameters, *OWN_REFERENCES):
             hint = near_miss(field.text(), (*parameters, *OWN_REFERENCES))
-            field.error(f"{field.shown} is no parameter{hint or f'; there are {clip(chr(32).join(parameters))}'}")
+            field.error(f"{field.shown} is no parameter" + (hint or f"; there are {clip(', '.join(parameters))}"))
     referred = [entry["reference"].value for entry in declared.values()]
     for entry in () if ALL_PARAMETERS in referred else root["spec"]["parameters"].items():
         if entry.peek("name").value not in referred:
@@ -182,7 +181,7 @@ def _texts(job: Field) -> list[tuple[Field, str]]:
             steps = "".join(f"[{step}]" if isinstance(step, int) else f".{clip(step)}" for step in path)
             place = Field(job.origin, node, node.line, (job.path + steps).removeprefix("."))
             found.append((place, node.value))
-            if path[-2:] == ("command", 0) and is_word(path) and " " in node.value.strip():
+            if path[-2:] == ("command", 0) and " " in node.value.strip():
                 place.warn("is taken for a program's name, since no shell runs it; put sh and -c before it")
     return found
 

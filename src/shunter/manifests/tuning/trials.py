@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from shunter.manifests.conditions import stamp, true_conditions
 from shunter.manifests.fields import Field
 from shunter.manifests.objects import read_leniently
 from shunter.manifests.queued.paths import at
@@ -102,11 +103,11 @@ def trial_status(trial: Trial, study: Study, earlier_status: Object | None = Non
         name, reason = _ENDS[trial.state]
         conditions.append(Condition(name, True, reason, trial.message or f"Trial has {name}", trial.ended_at or began))
     status = {
-        "startTime": statuses.stamp(trial.created_at),
+        "startTime": stamp(trial.created_at),
         "conditions": statuses.conditions_object(conditions, earlier_status),
     }
     if trial.ended_at is not None:
-        status["completionTime"] = statuses.stamp(trial.ended_at)
+        status["completionTime"] = stamp(trial.ended_at)
     if trial.metrics or trial.state is TrialState.METRICS_UNAVAILABLE:
         return status | {"observation": statuses.observation_object(trial, study.objective)} | statuses.our_part(trial)
     return status | statuses.our_part(trial)
@@ -183,7 +184,7 @@ def _assignments(manifest: Object) -> list[tuple[str, str]]:
 
 
 def _katibs_trial(manifest: Object, study: Study, number: int) -> Trial:
-    space, holding = {each.name: each for each in study.space}, statuses.true_conditions(manifest)
+    space, holding = {each.name: each for each in study.space}, true_conditions(manifest)
     created = statuses.time_at(manifest, "metadata", "creationTimestamp") or 0.0
     trial = Trial(
         number=number,

@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from shunter.manifests.fields import Field
-from shunter.manifests.jobs import read_job
+from shunter.manifests.jobs import generated_name, read_job
 from shunter.manifests.kubernetes import read_name
 from shunter.manifests.objects import read_object
 from shunter.manifests.problems import ManifestError
-from shunter.manifests.training.kind import FindRuntime, Rendered, Setting
+from shunter.manifests.training.kind import MULTIKUEUE, FindRuntime, Rendered, Setting
 from shunter.manifests.training.trainjob import names
 from shunter.manifests.training.trainjob.merging import merge
 from shunter.manifests.training.trainjob.rendering import Renderer
@@ -22,8 +22,6 @@ from shunter.model.status import JobStatus
 from shunter.model.views import Reason
 from shunter.model.workloads import Object, Workload
 
-_MULTIKUEUE = "kueue.x-k8s.io/multikueue"
-
 
 class _TrainJob:
     api = names.TRAIN_JOB
@@ -35,7 +33,7 @@ class _TrainJob:
         written = _find_runtime(spec["runtimeRef"], find_runtime) if spec else None
         request = read_request(spec, written)
         timeout = spec["activeDeadlineSeconds"].integer(None, 1, 2**63 - 1)
-        suspended, manager = spec["suspend"].flag(), spec["managedBy"].choice(names.CONTROLLER, _MULTIKUEUE)
+        suspended, manager = spec["suspend"].flag(), spec["managedBy"].choice(names.CONTROLLER, MULTIKUEUE)
         workload = Workload(job=read_job(root, self.api, namespace, (Role(),)), pod_sets={})
         root.finish()
         if written and root.origin.report.errors == errors:
@@ -68,7 +66,7 @@ def _check_name(metadata: Field) -> None:
         read_dns_label(metadata["name"])
     elif prefix := metadata["generateName"].text():
         try:
-            check_name(f"{prefix[:58]}xxxxx", "the name")
+            check_name(generated_name(prefix), "the name")
         except InvalidInputError as error:
             metadata["generateName"].error(str(error))
 

@@ -6,7 +6,8 @@ import hashlib
 from msgspec.structs import replace
 
 from shunter.frameworks.variables import Process
-from shunter.manifests.training.kind import Companion, Rendered, Setting
+from shunter.manifests.queued.batch import COMPLETION_INDEX, NAME_LABELS
+from shunter.manifests.training.kind import SERVICE, Companion, Rendered, Setting
 from shunter.manifests.training.trainjob import mpi, names, variables
 from shunter.manifests.training.trainjob.merging import cards_of, claim_name, trains
 from shunter.manifests.training.trainjob.runtime import ReplicatedJob, Runtime, containers_of
@@ -14,9 +15,7 @@ from shunter.manifests.training.trainjob.torchtune import Recipe
 from shunter.model.job import Job, Replica
 from shunter.model.workloads import ApiKind, Object, PodSet
 
-_SERVICE = ApiKind("", "v1", "Service", "services")
 _CLAIM = ApiKind("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims")
-_INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 class Renderer:
@@ -59,9 +58,9 @@ class Renderer:
                 variables.give(container, told, variables.TORCHRUN)
             variables.give(container, {"JOB_COMPLETION_INDEX": str(index)})
 
-        marks, own = self._marks(part, number) | {_INDEX: str(index)}, template["metadata"]
+        marks, own = self._marks(part, number) | {COMPLETION_INDEX: str(index)}, template["metadata"]
         batch_job = names.child_name(self._job.name, part.name, number)
-        labels = (own.get("labels") or {}) | dict.fromkeys(("batch.kubernetes.io/job-name", "job-name"), batch_job)
+        labels = (own.get("labels") or {}) | dict.fromkeys(NAME_LABELS, batch_job)
         metadata = {
             "name": host,
             "labels": labels | {key: value for key, value in marks.items() if len(value) <= 63},
@@ -126,7 +125,7 @@ class Renderer:
         ours = {names.JOB_SET_NAME: self._job.name}
         spec = {"clusterIP": "None", "selector": ours, "publishNotReadyAddresses": self._runtime.publishes_unready}
         metadata = {"name": self._subdomain, "labels": dict(ours)}
-        return Companion(_SERVICE, {"apiVersion": "v1", "kind": _SERVICE.kind, "metadata": metadata, "spec": spec})
+        return Companion(SERVICE, {"apiVersion": "v1", "kind": SERVICE.kind, "metadata": metadata, "spec": spec})
 
     def _claim(self, claim: Object) -> Companion:
         labels = claim["metadata"]["labels"] | {names.JOB_SET_NAME: self._job.name}

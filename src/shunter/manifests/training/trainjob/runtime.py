@@ -7,6 +7,7 @@ from shunter.manifests.fields import Field
 from shunter.manifests.kubernetes import SERVER_METADATA, check_unique, read_annotations, read_labels, read_name
 from shunter.manifests.objects import plain
 from shunter.manifests.pods import read_pod_set
+from shunter.manifests.queued.batch import DEFAULT_BACKOFF_LIMIT
 from shunter.manifests.requests import mappings
 from shunter.manifests.training.trainjob import names
 from shunter.manifests.training.trainjob.policy import Policy, read_gang, read_policy
@@ -15,7 +16,6 @@ from shunter.model.job import MOST_REPLICAS, check_name
 from shunter.model.workloads import GangRequest, Object
 
 _METADATA_KEYS = frozenset({"name", "namespace", *SERVER_METADATA})
-_DEFAULT_BACKOFF_LIMIT = 6
 _MPI_JOBS = (names.LAUNCHER, names.NODE)
 _EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
 _TOGETHER = "is not supported: any failure restarts all of the job's pods, up to backoffLimit and maxRestarts"
@@ -52,7 +52,7 @@ class Runtime(Struct, frozen=True, kw_only=True):
     metadata: Object
     jobs: tuple[ReplicatedJob, ...]
     deciding: tuple[str, ...]
-    """The jobs that its success policy names. None stands for all."""
+    """The jobs that its success policy names. If it names none, all decide."""
     any_decides: bool
     max_restarts: int
     subdomain: str
@@ -179,7 +179,7 @@ def _read_job(entry: Field, earlier: list[str]) -> ReplicatedJob:
         group=read_dns_label(entry["groupName"]) or "default",
         copies=copies,
         pods=pods,
-        backoff_limit=spec["backoffLimit"].integer(_DEFAULT_BACKOFF_LIMIT, 0),
+        backoff_limit=spec["backoffLimit"].integer(DEFAULT_BACKOFF_LIMIT, 0),
         after=tuple(waits["Complete"]),
         after_up=tuple(waits["Ready"]),
         metadata=metadata,

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from datetime import UTC, datetime
 
+from shunter.manifests.conditions import stamp, true_conditions
 from shunter.manifests.requests import mappings
 from shunter.model.job import Job
 from shunter.model.state import JobState, StepState
@@ -34,7 +34,7 @@ def job_status(manifest: Object, job: Job, status: JobStatus, reason: Reason) ->
 
 
 def has_ended(manifest: Object) -> bool:
-    return any(each.get("type") in _ENDS and each.get("status") == "True" for each in _conditions(manifest))
+    return not true_conditions(manifest).keys().isdisjoint(_ENDS)
 
 
 def has_pods(manifest: Object) -> bool:
@@ -45,20 +45,14 @@ def _status_of(manifest: Object) -> Object:
     return next(mappings([manifest.get("status")]), {})
 
 
-def _conditions(manifest: Object) -> list[Object]:
-    return list(mappings(_status_of(manifest).get("conditions")))
-
-
 def _condition(manifest: Object, kind: str, reason: str, message: str, at: float) -> Object:
-    same = next(
-        (each for each in _conditions(manifest) if (each.get("type"), each.get("status")) == (kind, "True")), {}
-    )
+    same = true_conditions(manifest).get(kind, {})
     return {
         "type": kind,
         "status": "True",
         "reason": re.sub(r"^[^A-Za-z]+|[^A-Za-z0-9]", "", reason) or kind,
         "message": message[:_LONGEST_MESSAGE],
-        "lastTransitionTime": same.get("lastTransitionTime") or f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "lastTransitionTime": same.get("lastTransitionTime") or stamp(at),
     }
 
 

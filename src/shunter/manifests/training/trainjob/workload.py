@@ -9,6 +9,7 @@ from shunter.manifests.objects import read_object
 from shunter.manifests.pods import check_size_of_pods, grace_seconds, read_pod_set
 from shunter.manifests.problems import ManifestError
 from shunter.manifests.queued.batch import MIN_PARALLELISM
+from shunter.manifests.queued.common import count_in
 from shunter.manifests.requests import mappings
 from shunter.manifests.training.trainjob import names
 from shunter.manifests.training.trainjob.merging import main_container, mounts_of, processes_of, trains
@@ -92,11 +93,11 @@ def _with_least_size(root: Field, role: Role, part: ReplicatedJob, runtime: Runt
     least = root["metadata"]["annotations"].peek(MIN_PARALLELISM)
     if not least or part.name == names.LAUNCHER:
         return role
-    text, nodes = least.text().strip(), runtime.policy.nodes
-    if not (text.isascii() and text.isdecimal() and len(text) < 10 and 1 <= int(text) <= nodes):
+    nodes = runtime.policy.nodes
+    if (count := count_in(least.text(), nodes)) is None:
         least.error(f"must be a whole number from 1 to {nodes}, the job's nodes, not {least.shown}")
         return role
-    fewest = max(1, int(text) - (nodes - role.replicas))  # An MPI launcher may be one of the nodes.
+    fewest = max(1, count - (nodes - role.replicas))  # An MPI launcher may be one of the nodes.
     return replace(role, min_replicas=fewest if fewest < role.replicas else None)
 
 

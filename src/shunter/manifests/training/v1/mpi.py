@@ -6,8 +6,8 @@ from functools import partial
 
 from shunter.frameworks.kubeflow import WORKER
 from shunter.manifests.fields import Field
-from shunter.manifests.training.kind import Companion, Rendered, Setting
-from shunter.manifests.training.v1.shape import Groups, Rules, at_most_one, named_object, one_of
+from shunter.manifests.training.kind import CONFIG_MAP, Companion, Rendered, Setting, named_object
+from shunter.manifests.training.v1.shape import Groups, Rules, at_most_one, one_of
 from shunter.model.job import Job, Success
 from shunter.model.workloads import ApiKind, Object, Workload
 
@@ -15,7 +15,6 @@ DEFAULT_KUBECTL_IMAGE = "alpine/kubectl:1.34.1"
 """Any will do that has `sh`, and a statically linked `kubectl` on its PATH."""
 LAUNCHER = "launcher"
 _RBAC = "rbac.authorization.k8s.io"
-CONFIG_MAP = ApiKind("", "v1", "ConfigMap", "configmaps")
 SERVICE_ACCOUNT = ApiKind("", "v1", "ServiceAccount", "serviceaccounts")
 ROLE = ApiKind(_RBAC, "v1", "Role", "roles")
 ROLE_BINDING = ApiKind(_RBAC, "v1", "RoleBinding", "rolebindings")

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from shunter.frameworks.kubeflow import MASTER, WORKER, Gang, Variables, for_pytorch_rank
 from shunter.manifests.fields import Field
 from shunter.manifests.objects import plain
-from shunter.manifests.training.kind import Companion, Rendered, Setting
-from shunter.manifests.training.v1.shape import Groups, Rules, at_most_one, named_object, one_of
+from shunter.manifests.training.kind import Companion, Rendered, Setting, named_object
+from shunter.manifests.training.v1.shape import Groups, Rules, at_most_one, one_of
 from shunter.model.job import MOST_REPLICAS, Job, Success
 from shunter.model.workloads import ApiKind, Object, Workload
 

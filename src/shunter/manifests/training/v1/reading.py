@@ -12,6 +12,7 @@ from shunter.manifests.jobs import read_job
 from shunter.manifests.kubernetes import read_reference
 from shunter.manifests.objects import plain
 from shunter.manifests.pods import check_size_of_pods, grace_seconds, read_pod_set
+from shunter.manifests.training.kind import MULTIKUEUE
 from shunter.manifests.training.v1.shape import Group, Groups, Rules, Shape
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import MOST_REPLICAS, UNLIMITED_RETRIES, Job, Role, check_name
@@ -51,10 +52,7 @@ def read_workload(shape: Shape, root: Field, namespace: str) -> Workload:
         grace_seconds=grace_seconds(pod_sets),
     )
     _check_name(shape, root["metadata"], job, rules)
-    gang, manager = (
-        _read_gang(run["schedulingPolicy"]),
-        run["managedBy"].choice(_OWN_CONTROLLER, "kueue.x-k8s.io/multikueue"),
-    )
+    gang, manager = _read_gang(run["schedulingPolicy"]), run["managedBy"].choice(_OWN_CONTROLLER, MULTIKUEUE)
     classes = (pod_set.template["spec"].get("priorityClassName") for pod_set in pod_sets.values())
     workload = Workload(
         job=job,

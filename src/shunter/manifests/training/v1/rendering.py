@@ -3,12 +3,10 @@
 from copy import deepcopy
 
 from shunter.frameworks.kubeflow import OWN_ADDRESS, WORKER, Gang, Variables
-from shunter.manifests.training.kind import Companion, Rendered, Setting
-from shunter.manifests.training.v1.shape import LABEL_PREFIX, Rules, Shape, named_object
+from shunter.manifests.training.kind import SERVICE, Companion, Rendered, Setting, named_object
+from shunter.manifests.training.v1.shape import LABEL_PREFIX, Rules, Shape
 from shunter.model.job import Job
-from shunter.model.workloads import ApiKind, Object, PodSet, Workload
-
-SERVICE = ApiKind("", "v1", "Service", "services")
+from shunter.model.workloads import Object, PodSet, Workload
 
 
 def render(shape: Shape, rules: Rules, workload: Workload, job: Job, at: Setting) -> Rendered:

@@ -9,7 +9,7 @@ from shunter.frameworks.kubeflow import Gang, Variables
 from shunter.manifests.fields import Field
 from shunter.manifests.training.kind import Rendered, Setting
 from shunter.model.job import Job, Success
-from shunter.model.workloads import ApiKind, Object, Workload
+from shunter.model.workloads import ApiKind, Workload
 
 LABEL_PREFIX = "training.kubeflow.org/"
 Tell = Callable[[Gang, str, int], Variables]
@@ -92,7 +92,3 @@ def one_of(types: Field, groups: Groups, *names: str) -> str:
     if types and not role:
         types.error(f"needs a {' or a '.join(names)} with at least 1 replica")
     return role
-
-
-def named_object(kind: ApiKind, name: str, **fields: object) -> Object:
-    return {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": name}, **fields}

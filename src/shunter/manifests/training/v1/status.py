@@ -1,9 +1,8 @@
 """The status of a v1 kind, as Kubeflow's clients, Katib and `kubectl get` read it."""
 
 from collections import Counter
-from datetime import UTC, datetime
 
-from shunter.manifests.requests import mappings
+from shunter.manifests.conditions import conditions_in, stamp, true_conditions
 from shunter.manifests.training.v1.shape import Shape
 from shunter.model.job import Job
 from shunter.model.state import JobState, StepState
@@ -26,27 +25,21 @@ _COUNTED_AS = {StepState.RUNNING: "active", StepState.SUCCEEDED: "succeeded", St
 def status_of(shape: Shape, manifest: Object, job: Job, status: JobStatus, reason: Reason) -> Object:
     times = {"startTime": status.started_at, "completionTime": status.end.at if status.end else None}
     return {
-        "conditions": _conditions(shape.kind, _present(manifest), job, status, reason),
+        "conditions": _conditions(shape.kind, conditions_in(manifest.get("status")), job, status, reason),
         "replicaStatuses": _replica_statuses(shape, job, status),
-        **{key: _stamp(at) for key, at in times.items() if at is not None},
+        **{key: stamp(at) for key, at in times.items() if at is not None},
     }
 
 
 def is_over(manifest: Object) -> bool:
-    present = _present(manifest)
-    return any(present.get(end, {}).get("status") == "True" for end in ("Succeeded", "Failed"))
-
-
-def _present(manifest: Object) -> dict[str, Object]:
-    conditions = (each for status in mappings([manifest.get("status")]) for each in mappings(status.get("conditions")))
-    return {str(condition.get("type")): condition for condition in conditions}
+    return not true_conditions(manifest).keys().isdisjoint(("Succeeded", "Failed"))
 
 
 def _conditions(kind: str, present: dict[str, Object], job: Job, status: JobStatus, reason: Reason) -> list[Object]:
     """The last one is the job's state. A message is kept while its reason holds, so that time alone changes nothing."""
 
     def condition(name: str, holds: bool, code: str, message: str, at: float) -> Object:
-        old, stamp = present.get(name, {}), _stamp(at)
+        old, now = present.get(name, {}), stamp(at)
         same_status = old.get("status") == str(holds)
         if same_status and old.get("reason") == code:
             return old
@@ -55,8 +48,8 @@ def _conditions(kind: str, present: dict[str, Object], job: Job, status: JobStat
             "status": str(holds),
             "reason": code,
             "message": message,
-            "lastUpdateTime": stamp,
-            "lastTransitionTime": old.get("lastTransitionTime", stamp) if same_status else stamp,
+            "lastUpdateTime": now,
+            "lastTransitionTime": old.get("lastTransitionTime", now) if same_status else now,
         }
 
     name, message = _TYPE_OF[status.state], reason.message
@@ -93,7 +86,3 @@ def _replica_statuses(shape: Shape, job: Job, status: JobStatus) -> Object:
         for name in shape.types
         if (role := name.lower()) in roles
     }
-
-
-def _stamp(at: float) -> str:
-    return datetime.fromtimestamp(int(at), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,20 @@
+"""The conditions and the times in the status of any kind."""
+
+from datetime import UTC, datetime
+
+from shunter.manifests.queued.paths import at
+from shunter.manifests.requests import mappings
+from shunter.model.workloads import Object
+
+
+def conditions_in(status: object) -> dict[str, Object]:
+    """By type."""
+    return {str(each.get("type")): each for each in mappings(at(status, ("conditions",)))}
+
+
+def true_conditions(manifest: Object) -> dict[str, Object]:
+    return {name: each for name, each in conditions_in(manifest.get("status")).items() if each.get("status") == "True"}
+
+
+def stamp(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(int(seconds), UTC):%Y-%m-%dT%H:%M:%SZ}"
