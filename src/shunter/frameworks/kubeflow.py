@@ -1,8 +1,10 @@
 """The variables that Kubeflow's v1 kinds give each replica, in the order in which they give them."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 MASTER, WORKER = "master", "worker"
 OWN_ADDRESS = "POD_IP_DUMMY"
@@ -11,7 +13,9 @@ OWN_ADDRESS = "POD_IP_DUMMY"
 Variables = dict[str, str]
 
 
-class Gang(NamedTuple):
+class Gang(Struct, frozen=True, dict=True):
+    """What each replica is told of all the others is worked out once, or it would cost by the square of the size."""
+
     name: str
     counts: Mapping[str, int]
     """Of replicas, by role. A role with none is left out."""
@@ -27,6 +31,21 @@ class Gang(NamedTuple):
     @property
     def leader(self) -> tuple[str, int]:
         return self.address(MASTER if MASTER in self.counts else WORKER, 0)
+
+    @functools.cached_property
+    def addresses(self) -> dict[str, list[tuple[str, int]]]:
+        """Of every replica, by role in the order of the alphabet."""
+        return {role: [self.address(role, at) for at in range(self.counts[role])] for role in sorted(self.counts)}
+
+    @functools.cached_property
+    def endpoints(self) -> dict[str, list[str]]:
+        return {role: [f"{host}{self.domain}:{port}" for host, port in each] for role, each in self.addresses.items()}
+
+    @functools.cached_property
+    def mxnet_cluster(self) -> str:
+        """As JSON."""
+        every = self.addresses.items()
+        return _json({role: [{"url": host, "port": port} for host, port in each] for role, each in every})
 
     def rank(self, role: str, index: int) -> int:
         return index if role == MASTER else index + self.counts.get(MASTER, 0)
@@ -46,23 +65,15 @@ def for_pytorch_rank(gang: Gang, role: str, index: int, processes: int) -> Varia
 
 
 def for_tensorflow(gang: Gang, role: str, index: int, *, dynamic: bool) -> Variables:
-    def endpoint(of: str, at: int) -> str:
-        host, port = gang.address(of, at)
-        return f"{host}{gang.domain}:{port}"
-
-    def endpoints(of: str) -> list[str]:
-        return [endpoint(of, at) for at in range(gang.counts.get(of, 0))]
-
     task = {"type": role, "index": index}
     if dynamic:
-        own = endpoint(role, index)
-        servers = endpoints("ps") if role == WORKER else [own] if role == "ps" else []
+        own = gang.endpoints[role][index]
+        servers = gang.endpoints.get("ps", []) if role == WORKER else [own] if role == "ps" else []
         sparse = {WORKER: {str(index): own} if role == WORKER else {}, "ps": servers}
         return {"TF_CONFIG": _json({"cluster": sparse, "task": task})}
     if gang.size == 1:
         return {}
-    cluster = {of: endpoints(of) for of in sorted(gang.counts)}
-    return {"TF_CONFIG": _json({"cluster": cluster, "task": task, "environment": "cloud"})}
+    return {"TF_CONFIG": _json({"cluster": gang.endpoints, "task": task, "environment": "cloud"})}
 
 
 def for_xgboost(gang: Gang, role: str, index: int) -> Variables:
@@ -70,7 +81,7 @@ def for_xgboost(gang: Gang, role: str, index: int) -> Variables:
     told = _texts(
         MASTER_PORT=port, MASTER_ADDR=host, WORLD_SIZE=gang.size, RANK=gang.rank(role, index), PYTHONUNBUFFERED=1
     )
-    if workers := [gang.address(WORKER, at) for at in range(gang.counts.get(WORKER, 0))]:
+    if workers := gang.addresses.get(WORKER):
         own_port = workers[index if role == WORKER else 0][1]
         told |= _texts(WORKER_PORT=own_port, WORKER_ADDRS=",".join(host for host, _ in workers))
     return told
@@ -94,16 +105,10 @@ def for_jax(gang: Gang, role: str, index: int) -> Variables:
 
 
 def for_mxnet(gang: Gang, role: str, index: int, *, tuner_keys: Mapping[str, str]) -> Variables:
-    roles = sorted(gang.counts)
-    addresses = {of: [gang.address(of, at) for at in range(gang.counts[of])] for of in roles}
-    config = {
-        "cluster": {of: [{"url": host, "port": port} for host, port in addresses[of]] for of in roles},
-        "labels": {of: tuner_keys.get(of, "") for of in roles},
-        "task": {"type": role, "index": index},
-    }
-    host, port = addresses.get("scheduler", [("", 0)])[0]
+    labels, task = {of: tuner_keys.get(of, "") for of in gang.addresses}, {"type": role, "index": index}
+    host, port = gang.addresses.get("scheduler", [("", 0)])[0]
     told = _texts(
-        MX_CONFIG=_json(config),
+        MX_CONFIG=f'{{"cluster":{gang.mxnet_cluster},"labels":{_json(labels)},"task":{_json(task)}}}',
         DMLC_PS_ROOT_PORT=port,
         DMLC_PS_ROOT_URI=host,
         DMLC_NUM_SERVER=gang.counts.get("server", 0),

@@ -61,7 +61,7 @@ class Expander:
         self._values, self._room = values, MOST_EXPANDED
 
     def __call__(self, text: str) -> str:
-        return _REFERENCE.sub(self._meaning, text)
+        return _REFERENCE.sub(self._meaning, text) if "$" in text else text  # The pattern is slow on long text.
 
     def _meaning(self, match: re.Match[str]) -> str:
         if match[1] is None:
