@@ -70,6 +70,12 @@ def test_a_taken_name_leaves_the_first_job_as_it_was(shunter):
     assert shunter.logs("job") == "first\n"
 
 
+def test_a_step_that_is_not_valid_unicode(shunter):
+    shunter("run", "--name", "job", "--", "true")
+    (line,) = shunter("logs", "job", "--step", os.fsdecode(b"\xff"), code=2).stderr.splitlines()
+    assert "has no step '?'" in line
+
+
 def test_bad_settings_start_no_daemon(alone):
     alone.configure("[machine]\nmemory = '8GB'")
     (line,) = alone("run", "--", "true", code=2).stderr.splitlines()

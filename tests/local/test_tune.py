@@ -174,6 +174,20 @@ def test_deleting_a_trials_job_does_not_run_it_again(shunter):
     assert shunter.json("jobs") == []
 
 
+@pytest.mark.parametrize("wrong", ["delete s clusterqeue/a", "delete s -f absent.yaml", "cancel s queue/a"])
+def test_a_wrong_name_beside_a_studys_leaves_it_as_it_is(shunter, wrong):
+    start(shunter, *X, "--trials", "1", *shunter.gated())
+    shunter(*wrong.split(), code=2)
+    assert shunter.status("s")["ended_at"] is None
+
+
+def test_a_study_may_be_deleted_together_with_its_trials_and_other_jobs(shunter):
+    tune(shunter, *X, "--trials", "1", *ECHO)
+    shunter("run", "--name", "other", "--", "true")
+    assert shunter("delete", "s", "s-0", "study/s", "other").stdout == "s deleted\nother deleted\n"
+    assert shunter.json("jobs") == shunter.json("studies") == []
+
+
 def test_a_trial_waits_its_turn_says_why_and_is_preempted_like_any_job(alone):
     alone.configure("[machine]\ncpu = 1\ngpus = []\n[scheduling]\nmin_run_time = '0s'\n")
     queues = alone.folder / "queue.yaml"

@@ -16,6 +16,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from shunter import optimizer as api
 from shunter.optimizer import Objective, OptimizerClient, Search, TrainJobTemplate, TrialConfig
 from shunter.optimizer.types import algorithm_types
+from shunter.sdk.local_studies import LocalStudies
 from shunter.trainer import CustomTrainer, LocalProcessBackendConfig
 from shunter.trainer.options import Name, Priority
 from shunter.tuning.settings import SEARCH_SETTINGS, STOPPING_SETTINGS
@@ -171,3 +172,11 @@ def test_early_stopping_saves_epochs_of_a_real_model_at_the_same_accuracy(shunte
     (all_epochs, accuracy), (epochs, stopped) = re.findall(r"(\d+) epochs, validation accuracy ([.\d]+)", output)
     assert int(all_epochs) == 96 > int(epochs)
     assert float(stopped) >= float(accuracy) - 0.01 > 0.95
+
+
+def test_a_study_that_is_deleted_during_a_listing_is_left_out(optimizer, monkeypatch):
+    once = TrialConfig(num_trials=1)
+    first, second = (optimizer.optimize(template(bowl), search_space=X, trial_config=once) for _ in range(2))
+    search = LocalStudies.search
+    monkeypatch.setattr(LocalStudies, "search", lambda studies: (search(studies), optimizer.delete_job(first))[0])
+    assert [job.name for job in optimizer.list_jobs()] == [second]

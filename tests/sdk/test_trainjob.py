@@ -117,10 +117,11 @@ def test_a_container_is_sent_as_kubeflow_sends_it():
     assert manifest_of(requested())["spec"].keys() == {"runtimeRef"}
 
 
-def test_initializers_get_their_variables():
+@pytest.mark.parametrize("several", [list, tuple, set])
+def test_initializers_get_their_variables(several):
     initializer = api.Initializer(
         api.DataCacheInitializer("cache://a/b", "s3://c", 2),
-        api.HuggingFaceModelInitializer("hf://a/b", ["*.a", "b"], "$$"),
+        api.HuggingFaceModelInitializer("hf://a/b", several(["*.a", "b"]), "$$"),
     )
     manifest = manifest_of(requested(initializer=initializer))
     dataset, model = (container_of(manifest, f"{part}-initializer-0") for part in ("dataset", "model"))
@@ -161,7 +162,7 @@ def test_runtime_patches_all_apply():
         return options.RuntimePatch(options.TrainingRuntimeSpecPatch(job_set))
 
     mount = options.ContainerPatch("node", volume_mounts=[{"name": "v", "mountPath": "/v"}])
-    first = patch(volumes=[{"name": "v", "emptyDir": {}}], containers=[mount])
+    first = patch(volumes=[{"name": "v", "emptyDir": {}}], containers=(mount,))
     request = requested(None, first, patch(node_selector={"a_b": "c"}), options.GracePeriodSeconds(5))
     spec = read(manifest_of(request))[1]["node-0"]["spec"]
     assert (spec["nodeSelector"], spec["terminationGracePeriodSeconds"]) == ({"a_b": "c"}, 5)

@@ -29,6 +29,11 @@ MODULES = (
     "shunter.optimizer",
     *(f"shunter.optimizer.types.{name}_types" for name in ("algorithm", "optimization", "search")),
 )
+BETWEEN_OUR_OWN = {
+    "JobView": ("version", "trace_sampled", "trace_exporters"),
+    "StudyView": ("parent_span_id", "trace_sampled", "trace_exporters"),
+}
+"""Keys that only Shunter's clients need. They are in the output, and are not promised."""
 
 
 def leaves(lines):
@@ -198,7 +203,9 @@ class Shapes:
         elif issubclass(kind, msgspec.Struct):
             if tag_field := kind.__struct_config__.tag_field:
                 keys[f"{tag_field}: {kind.__struct_config__.tag!r}"] = {}
-            keys |= leaves(f"{each.encode_name}: {self.name(each.type)}" for each in msgspec.structs.fields(kind))
+            private = BETWEEN_OUR_OWN.get(kind.__name__, ())
+            fields = (each for each in msgspec.structs.fields(kind) if each.name not in private)
+            keys |= leaves(f"{each.encode_name}: {self.name(each.type)}" for each in fields)
         elif hints := typing.get_type_hints(kind):
             keys |= leaves(f"{key}: {self.name(hint)}" for key, hint in hints.items())
         else:

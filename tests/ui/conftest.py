@@ -72,6 +72,8 @@ def tab(browser):
     """With no token yet. A script's error, a breach of the page's policy or a request to elsewhere fails the test."""
     faults = []
     with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
+        # For the report of a test that fails.
+        context.on("requestfailed", lambda request: "ABORTED" in request.failure or print(request.url, request.failure))
         tab = context.new_page()
         tab.on("pageerror", lambda error: faults.append(error.stack))
         tab.on("console", lambda said: said.text.startswith("Failed to load resource") or faults.append(said.text))

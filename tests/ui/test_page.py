@@ -23,11 +23,20 @@ def test_a_deep_link_waits_for_the_token_which_then_leaves_the_address(tab, ui):
     expect(tab.get_by_role("main")).to_contain_text("open the link that shunter ui printed")
     tab.goto(ui.link)
     expect(tab.get_by_role("heading", level=1)).to_have_text("big")
-    assert tab.url == f"{ui.url}/#/jobs/default/big"
+    expect(tab).to_have_url(f"{ui.url}/#/jobs/default/big")
     other = tab.context.new_page()
     other.goto(tab.url)
     expect(other).to_have_title("big · Shunter")
     expect(region(other, "Why")).to_contain_text("big is Running")
+
+
+def test_a_script_that_is_lost_on_its_way_is_asked_for_again(tab, ui):
+    lost = []
+    tab.on("requestfailed", lambda request: lost.append(request.url))
+    tab.route("**/theme.js", lambda route: route.abort(), times=1)
+    tab.goto(ui.link, wait_until="commit")
+    expect(tab.get_by_role("searchbox")).to_be_visible()
+    assert f"{ui.url}/theme.js" in lost
 
 
 def test_searching_and_moving_by_keyboard(visit):

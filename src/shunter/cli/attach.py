@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from typing import Self
@@ -47,6 +48,13 @@ class Interrupts:
         self._aim = name, cancel
         if self.count:
             self._cancel(name, cancel, force=self.count > 1)
+
+    def exit_if_obeyed(self, code: int) -> None:
+        """If Ctrl-C is what cancelled it, ends as an interrupted program does. Call it after the block."""
+        if self.count and code == EXIT_CANCELLED:
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            exit_interrupted()
 
     def _on_interrupt(self, *_: object) -> None:
         self.count += 1

@@ -4,7 +4,7 @@ import time
 
 import click
 
-from shunter.cli.naming import after_studies, or_study
+from shunter.cli.naming import find_all, names_an_object, on_study, or_study
 from shunter.cli.options import job_name, job_names, optional_job_names, with_jobs, with_output
 from shunter.cli.terminal import print_json, printable
 from shunter.model.errors import InvalidInputError
@@ -66,8 +66,10 @@ def cancel(jobs: Jobs, names: tuple[str, ...], force: bool, no_wait: bool) -> No
       shunter cancel mnist
       shunter cancel --force mnist cifar
     """
-    names = after_studies("cancel", jobs, names, force=force, no_wait=no_wait)
-    for job in [jobs.cancel(name, force=force) for name in _waiting_first(jobs, names)]:
+    studies, found = find_all(jobs, names)
+    for study in studies:
+        on_study("cancel", jobs, study, force=force, no_wait=no_wait)
+    for job in [jobs.cancel(name, force=force) for name in _waiting_first(jobs, found)]:
         _tell(job if no_wait else jobs.settled(job))
 
 
@@ -84,8 +86,10 @@ def suspend(jobs: Jobs, names: tuple[str, ...], no_wait: bool) -> None:
     Examples:
       shunter suspend mnist
     """
-    names = after_studies("suspend", jobs, names, no_wait=no_wait)
-    for job in [jobs.suspend(name) for name in _waiting_first(jobs, names)]:
+    studies, found = find_all(jobs, names)
+    for study in studies:
+        on_study("suspend", jobs, study, no_wait=no_wait)
+    for job in [jobs.suspend(name) for name in _waiting_first(jobs, found)]:
         _tell(job if no_wait else jobs.settled(job))
 
 
@@ -101,7 +105,10 @@ def resume(jobs: Jobs, names: tuple[str, ...]) -> None:
     Examples:
       shunter resume mnist
     """
-    for job in [jobs.get(name) for name in after_studies("resume", jobs, names)]:
+    studies, found = find_all(jobs, names)
+    for study in studies:
+        on_study("resume", jobs, study)
+    for job in found:
         _tell(jobs.resume(jobs.name_of(job)))
 
 
@@ -146,22 +153,23 @@ def delete(jobs: Jobs, names: tuple[str, ...], paths: tuple[str, ...], force: bo
     """
     if not names and not paths:
         raise InvalidInputError("name a job or a study, or a queue as KIND/NAME, or give a manifest with -f")
-    names = after_studies("delete", jobs, names, force=force)
-    objects = [name for name in names if not jobs.names_a_job(name)]
-    doomed = _waiting_first(jobs, tuple(name for name in names if name not in objects))
+    objects = [name for name in names if names_an_object(jobs, name)]
+    studies, found = find_all(jobs, [name for name in names if name not in objects])
     if objects or paths:
         from shunter.cli.apply import delete_objects
 
         delete_objects(jobs, paths, objects, force)
-    for job in jobs.delete(doomed, force):
+    for study in studies:
+        on_study("delete", jobs, study, force=force)
+    gone = {trial.name for study in studies for trial in study.trials}
+    for job in jobs.delete(_waiting_first(jobs, [job for job in found if job.name not in gone]), force):
         print(f"{job.name} deleted")
 
 
-def _waiting_first(jobs: Jobs, names: tuple[str, ...]) -> list[str]:
-    """Checks every name before any job is touched. In this order, none starts in room that another freed."""
-    found = [jobs.get(name) for name in dict.fromkeys(names)]
-    found.sort(key=lambda job: (job.state.active, job.priority, -job.submitted_at))
-    return list(dict.fromkeys(map(jobs.name_of, found)))
+def _waiting_first(jobs: Jobs, found: list[JobView]) -> list[str]:
+    """Stopped in this order, none starts in room that another freed."""
+    in_order = sorted(found, key=lambda job: (job.state.active, job.priority, -job.submitted_at))
+    return list(map(jobs.name_of, in_order))
 
 
 def _tell(job: JobView) -> None:

@@ -18,7 +18,7 @@ from shunter.model.findings import Finding
 from shunter.model.job import DEFAULT_NAMESPACE
 from shunter.model.views import DaemonInfo
 from shunter.sdk.connection import Connection, NotRunningError
-from shunter.sdk.jobs import CONTAINER, KUBERNETES, LOCAL
+from shunter.sdk.jobs import CONTAINER, KUBERNETES, LOCAL, default_backend
 from shunter.server.wire import DAEMON_ROUTE
 
 _ANSWER_SECONDS = 15
@@ -76,10 +76,9 @@ def _usual_backend() -> str:
     if chosen := os.environ.get("SHUNTER_BACKEND"):
         return chosen
     try:
-        written = read_settings(Home.find().config_file).backend
+        return default_backend(read_settings(Home.find().config_file))
     except InvalidInputError:
         return LOCAL  # Its checks name the slip.
-    return written or (KUBERNETES if os.environ.get("KUBERNETES_SERVICE_HOST") else LOCAL)
 
 
 def _machine() -> Iterator[Finding]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from shunter.cli.options import Command
 from shunter.model.errors import NotFoundError, ShunterError
+from shunter.model.views import JobView
 from shunter.sdk.jobs import Jobs
 
 if TYPE_CHECKING:
@@ -24,30 +25,44 @@ def or_study(command: Command) -> Command:
                 return command(jobs, name, **options)
             except NotFoundError as error:
                 study = _study_instead(jobs, name, error)
-        return _on_study(command.__name__, jobs, study, options)
+        return on_study(command.__name__, jobs, study, **options)
 
     return either
 
 
-def after_studies(verb: str, jobs: Jobs, names: Sequence[str], **options: Any) -> tuple[str, ...]:
-    """Does it to the studies, once every name is known to be good. Returns the other names."""
-    studies, others = [], []
+def find_all(jobs: Jobs, names: Sequence[str]) -> "tuple[list[StudyView], list[JobView]]":
+    """Each once, however often it is named. Call it first, so that a wrong name leaves the others as they are."""
+    studies, found = [], []
     for name in dict.fromkeys(names):
+        if study := _named_as_study(jobs, name):
+            studies.append(study)
+            continue
         try:
-            if study := _named_as_study(jobs, name):
-                studies.append(study)
-            else:
-                others.append(name if not jobs.names_a_job(name) else jobs.name_of(jobs.get(name)))
+            found.append(jobs.get(name))
         except NotFoundError as error:
             studies.append(_study_instead(jobs, name, error))
-    for study in studies:
-        _on_study(verb, jobs, study, options)
-    return tuple(others)
+    return list({each.uid: each for each in studies}.values()), list({each.uid: each for each in found}.values())
+
+
+def names_an_object(jobs: Jobs, name: str) -> bool:
+    """A queue or the like, and neither a job nor a study."""
+    return not (jobs.names_a_job(name) or _after_study_kind(name))
+
+
+def on_study(verb: str, jobs: Jobs, study: "StudyView", **options: Any) -> Any:
+    from shunter.cli import study_commands
+
+    return getattr(study_commands, verb)(jobs, study, **options)
+
+
+def _after_study_kind(name: str) -> str:
+    """The NAME of `study/NAME` or `experiment/NAME`, or nothing."""
+    kind, _, rest = name.partition("/")
+    return rest if "/" not in rest and kind.lower().partition(".")[0] in _KINDS else ""
 
 
 def _named_as_study(jobs: Jobs, name: str) -> "StudyView | None":
-    kind, _, rest = name.partition("/")
-    return jobs.studies.get(rest) if rest and "/" not in rest and kind.lower().partition(".")[0] in _KINDS else None
+    return jobs.studies.get(rest) if (rest := _after_study_kind(name)) else None
 
 
 def _study_instead(jobs: Jobs, name: str, error: NotFoundError) -> "StudyView":
@@ -55,9 +70,3 @@ def _study_instead(jobs: Jobs, name: str, error: NotFoundError) -> "StudyView":
         return jobs.studies.get(name)
     except ShunterError:
         raise error from None
-
-
-def _on_study(verb: str, jobs: Jobs, study: "StudyView", options: dict[str, Any]) -> Any:
-    from shunter.cli import study_commands
-
-    return getattr(study_commands, verb)(jobs, study, **options)

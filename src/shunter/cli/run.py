@@ -1,5 +1,3 @@
-import contextlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +6,7 @@ import click
 from shunter.cli.attach import Interrupts, attach
 from shunter.cli.job_options import request_of, with_job_options
 from shunter.cli.options import after_option, job_name, with_jobs
-from shunter.cli.terminal import exit_interrupted
 from shunter.model.errors import InvalidInputError
-from shunter.model.state import EXIT_CANCELLED
 from shunter.model.views import JobView
 from shunter.sdk.jobs import Jobs
 
@@ -77,8 +73,5 @@ def _see_through(jobs: Jobs, submit: Callable[[], JobView], detach: bool) -> int
             print(job.name)
             return 0
         code = attach(jobs, job, interrupts)
-    if interrupts.count and code == EXIT_CANCELLED:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        exit_interrupted()
+    interrupts.exit_if_obeyed(code)
     return code

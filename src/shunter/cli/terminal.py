@@ -39,9 +39,8 @@ def exit_interrupted(*_: object) -> NoReturn:
     os._exit(128 + signal.SIGINT)
 
 
-def print_json(value: object, *, one_line: bool = False) -> None:
-    data = msgspec.json.encode(value)
-    write_bytes((data if one_line else msgspec.json.format(data)) + b"\n")
+def print_json(value: object) -> None:
+    write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def print_explanation(explanation: object, as_json: bool) -> None:
@@ -90,7 +89,7 @@ def shorten(text: str, length: int) -> str:
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]], *, skip_empty: bool = False) -> None:
     """The last column is cut to fit the terminal. A column headed STATE is coloured."""
-    if skip_empty:
+    if skip_empty and rows:
         kept = [column for column in range(len(headings)) if any(row[column] not in (None, "", " ") for row in rows)]
         headings, rows = [headings[column] for column in kept], [[row[column] for column in kept] for row in rows]
     cells = [

@@ -41,7 +41,10 @@ def print_trace(of: "JobView | StudyView", spans: list[Span], everything: bool, 
     if as_json:
         terminal.print_json(spans)
         return
-    print(f"{of.name} is {terminal.paint_state(of.state)}; trace {of.trace_id}")
+    print(f"{of.name} is {terminal.paint_state(of.state)}; trace {of.trace_id}", flush=True)
+    if not spans:  # On a cluster, a job that no operator has taken up.
+        terminal.say(f"it has no spans: {of.message}")
+        return
     unicode = "utf" in (sys.stdout.encoding or "").lower()
     rows = draw(spans, time.time(), terminal.width() or _WIDTH_IN_A_PIPE, fold=not everything, unicode=unicode)
     print(*rows, sep="\n")

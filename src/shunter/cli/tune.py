@@ -1,8 +1,6 @@
 """Starts a study, or gives one more trials."""
 
-import contextlib
 import math
-import sys
 from typing import Any
 
 import click
@@ -12,9 +10,7 @@ from shunter.cli.job_options import pairs, request_of, with_job_options
 from shunter.cli.options import parsed_option, study_name, with_jobs, with_output
 from shunter.cli.parameters import parse_parameter
 from shunter.cli.study_progress import attach_to_study
-from shunter.cli.terminal import exit_interrupted
 from shunter.model.errors import InvalidInputError
-from shunter.model.state import EXIT_CANCELLED
 from shunter.model.study import Algorithm, Objective, Strategy
 from shunter.model.units import parse_count
 from shunter.sdk.jobs import Jobs
@@ -133,7 +129,8 @@ def tune(
     with Interrupts() as interrupts:
         name = jobs.studies.start(request, None).name
         code = _stay_with(jobs, name, interrupts, detach, as_json)
-    return _exit(code, interrupts)
+    interrupts.exit_if_obeyed(code)
+    return code
 
 
 @click.command()
@@ -162,7 +159,8 @@ def extend(
         known = {trial.number for trial in jobs.studies.get(name).trials if trial.state.finished}
         jobs.studies.extend(name, trials, parallel, max_failed)
         code = _stay_with(jobs, name, interrupts, detach, as_json, known)
-    return _exit(code, interrupts)
+    interrupts.exit_if_obeyed(code)
+    return code
 
 
 def _stay_with(
@@ -173,14 +171,6 @@ def _stay_with(
         print(name)
         return 0
     return attach_to_study(jobs, name, as_json, known or set())
-
-
-def _exit(code: int, interrupts: Interrupts) -> int:
-    if interrupts.count and code == EXIT_CANCELLED:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        exit_interrupted()
-    return code
 
 
 def _objective(minimize: str | None, maximize: str | None, goal: float | None, metrics: tuple[str, ...]) -> Objective:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from opentelemetry import trace
 
@@ -22,8 +22,6 @@ from shunter.trainer import JobFailedError, TrainerClient, _waiting
 from shunter.trainer._requests import Option
 from shunter.trainer.types.backends import BackendConfig
 from shunter.trainer.types.types import CustomTrainer, Event, TrainJobTemplate
-
-_CALLBACK_SECONDS = 2.0
 
 
 class OptimizerClient:
@@ -87,7 +85,11 @@ class OptimizerClient:
     def list_jobs(self) -> list[OptimizationJob]:
         """Oldest first."""
         with self._span("list_jobs"):
-            return [self._as_job(self._studies.get(study.name)) for study in self._studies.search()]
+            found = []
+            for study in self._studies.search():
+                with suppress(NotFoundError):  # It was deleted after it was listed.
+                    found.append(self._as_job(self._studies.get(study.name)))
+            return found
 
     def get_job(self, name: str) -> OptimizationJob:
         with self._span("get_job", name):
@@ -133,7 +135,7 @@ class OptimizerClient:
         with self._span("wait_for_job_status", name):
             awaited, listeners = _waiting.awaited_statuses(status), list(callbacks or ())
             _waiting.check_times(timeout, polling_interval)
-            deadline, pause = time.monotonic() + timeout, polling_interval or _CALLBACK_SECONDS
+            deadline, pause = time.monotonic() + timeout, polling_interval or _waiting.CALLBACK_SECONDS
             trials, call_at = dict[int, TrialView](), 0.0
             for study in self._studies.follow(name, min(pause, timeout, 1)):
                 trials.update((trial.number, trial) for trial in study.trials)

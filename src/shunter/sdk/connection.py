@@ -43,7 +43,7 @@ class Connection:
     ) -> bytes:
         """`takes` is how many seconds the daemon is meant to spend on it."""
         if given := {name: value for name, value in (query or {}).items() if value is not None}:
-            path += "?" + urlencode(given, doseq=True)
+            path += "?" + urlencode(given, doseq=True, errors="replace")
         head = f"{method} {path} HTTP/1.0\r\n{VERSION_HEADER}: {__version__}\r\nContent-Length: {len(body)}\r\n\r\n"
         for _ in range(_TRIES):
             if answer := self._exchange(head.encode() + body, _ANSWER_SECONDS + takes):

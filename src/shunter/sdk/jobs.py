@@ -105,7 +105,8 @@ class Jobs(ABC):
         """The events that lead from one version of the job to another."""
 
     @abstractmethod
-    def explain(self, name: str) -> views.Explanation: ...
+    def explain(self, name: str, *, fresh: bool = True) -> views.Explanation:
+        """On a cluster a fresh answer takes a write to the job. Otherwise it is the stored one, with its age."""
 
     @abstractmethod
     def trace(self, name: str) -> views.JobTrace: ...
@@ -129,8 +130,8 @@ class Jobs(ABC):
     def applied(self) -> list[views.AppliedView]: ...
 
     @property
-    def studies(self) -> "Studies":
-        raise self._only_on(LOCAL)
+    @abstractmethod
+    def studies(self) -> "Studies": ...
 
     def log_end(
         self, name: str, step: str, lines: int, most_bytes: int, attempt: int | None = None
@@ -217,7 +218,7 @@ def open_jobs(
     if chosen != KUBERNETES:
         home = Home.find()
         settings = _settings(home, notify, strict)
-        chosen = chosen or settings.backend or (KUBERNETES if os.environ.get("KUBERNETES_SERVICE_HOST") else LOCAL)
+        chosen = chosen or default_backend(settings)
     if chosen == KUBERNETES:
         from shunter.sdk.cluster.jobs import ClusterJobs
         from shunter.sdk.cluster.session import Session
@@ -228,15 +229,17 @@ def open_jobs(
     from shunter.sdk.connection import Connection
     from shunter.sdk.local_jobs import LocalJobs
 
-    connection, namespace = (
-        Connection(home, notify, start=start),
-        check_name(namespace or DEFAULT_NAMESPACE, "namespace"),
-    )
+    connection = Connection(home, notify, start=start)
+    namespace = check_name(namespace or DEFAULT_NAMESPACE, "namespace")
     if chosen == CONTAINER:
         from shunter.sdk.container_jobs import ContainerJobs
 
         return ContainerJobs(connection, namespace, engine)
     return LocalJobs(connection, namespace)
+
+
+def default_backend(settings: Settings) -> str:
+    return settings.backend or (KUBERNETES if os.environ.get("KUBERNETES_SERVICE_HOST") else LOCAL)
 
 
 def _settings(home: Home, notify: Callable[[str], None], strict: bool) -> Settings:

@@ -153,7 +153,7 @@ class LocalJobs(Jobs):
     def news(self, name: str, after: int, until: int) -> list[views.JobEvent]:
         return self.events(name)[after:until]
 
-    def explain(self, name: str) -> views.Explanation:
+    def explain(self, name: str, *, fresh: bool = True) -> views.Explanation:
         return self._ask("GET", name, "/why", views.Explanation)
 
     def trace(self, name: str) -> views.JobTrace:

@@ -3,29 +3,27 @@
 from collections.abc import Iterator, Mapping
 
 from shunter.manifests import hami
+from shunter.manifests.names import MAX_EXEC_TIME, PRIORITY_CLASS, QUEUE
 from shunter.model.errors import did_you_mean
 from shunter.model.job import DEFAULT_QUEUE
 from shunter.model.units import parse_count
 from shunter.sdk.asking import Priority, parse_priority
 
-_QUEUE = "kueue.x-k8s.io/queue-name"
-_PRIORITY = "kueue.x-k8s.io/priority-class"
-_TIME_LIMIT = "kueue.x-k8s.io/max-exec-time-seconds"
 MINIMUM = "kueue.x-k8s.io/job-min-parallelism"
-_HEEDED = {"label": (_QUEUE, _PRIORITY, _TIME_LIMIT), "annotation": (MINIMUM, *hami.ANNOTATIONS)}
+_HEEDED = {"label": (QUEUE, PRIORITY_CLASS, MAX_EXEC_TIME), "annotation": (MINIMUM, *hami.ANNOTATIONS)}
 _SCHEDULING_PREFIXES = ("kueue.x-k8s.io/", "hami.io/", "nvidia.com/")
 
 
 def queue(labels: Mapping[str, str]) -> str:
-    return labels.get(_QUEUE, DEFAULT_QUEUE)
+    return labels.get(QUEUE, DEFAULT_QUEUE)
 
 
 def priority(labels: Mapping[str, str]) -> Priority:
-    return parse_priority(labels[_PRIORITY], _PRIORITY) if _PRIORITY in labels else Priority()
+    return parse_priority(labels[PRIORITY_CLASS], PRIORITY_CLASS) if PRIORITY_CLASS in labels else Priority()
 
 
 def timeout_seconds(labels: Mapping[str, str]) -> int | None:
-    return parse_count(labels[_TIME_LIMIT], _TIME_LIMIT, least=1) if _TIME_LIMIT in labels else None
+    return parse_count(labels[MAX_EXEC_TIME], MAX_EXEC_TIME, least=1) if MAX_EXEC_TIME in labels else None
 
 
 def min_nodes(annotations: Mapping[str, str]) -> int | None:

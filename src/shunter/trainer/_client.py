@@ -30,7 +30,6 @@ from shunter.trainer.types.initializers import Initializer
 from shunter.trainer.types.types import UNKNOWN, CustomTrainer, Event, Runtime, TrainJob
 
 _log = logging.getLogger("shunter")
-_CALLBACK_SECONDS = 2.0
 
 
 class TrainerClient:
@@ -160,7 +159,7 @@ class TrainerClient:
         with self._span("wait_for_job_status", name) as span:
             awaited, listeners = _waiting.awaited_statuses(status), list(callbacks or ())
             _waiting.check_times(timeout, polling_interval)
-            deadline, pause = time.monotonic() + timeout, polling_interval or _CALLBACK_SECONDS
+            deadline, pause = time.monotonic() + timeout, polling_interval or _waiting.CALLBACK_SECONDS
             job, state = self._jobs.get(name), None
             try:
                 while True:

@@ -18,7 +18,9 @@ def take_extras(settings: dict[str, Any]) -> Extras:
         on_end=() if command is None else _command(command),
         webhook=None if url is None else str(url),
         hook_seconds=None if seconds is None else parse_duration(seconds, "HookTimeout"),
-        stalls=StallLimits(_limit(settings, "WhenSilent"), _limit(settings, "WhenIdle")),
+        stalls=StallLimits(
+            _limit(settings, "spec.whenSilent", "WhenSilent"), _limit(settings, "spec.whenIdle", "WhenIdle")
+        ),
     )
 
 
@@ -37,6 +39,6 @@ def _command(given: object) -> tuple[str, ...]:
     raise InvalidInputError("OnEnd takes a shell command, or a list of a program and its arguments")
 
 
-def _limit(settings: dict[str, Any], option: str) -> StallLimit:
-    given = settings.pop(f"spec.w{option[1:]}", {})
+def _limit(settings: dict[str, Any], path: str, option: str) -> StallLimit:
+    given = settings.pop(path, {})
     return StallLimit(**{key: parse_duration(given[key], f"{option}.{key}", allow_zero=True) for key in given})

@@ -35,10 +35,7 @@ def initializer_spec(initializer: object) -> Object:
         if "num_data_nodes" in settings:
             settings["cluster_size"] = settings.pop("num_data_nodes") + 1  # The head counts too.
         uri = settings.pop("storage_uri")
-        env = [
-            {"name": name.upper(), "value": ",".join(map(str, value)) if isinstance(value, list) else str(value)}
-            for name, value in settings.items()
-        ]
+        env = [{"name": name.upper(), "value": _joined(value)} for name, value in settings.items()]
         spec[part] = {"storageUri": uri, "env": env}
     return spec
 
@@ -57,7 +54,7 @@ def torchtune_arguments(config: object, initializer: Initializer | None) -> list
     if "peft_config" in given:
         lora = dict(_given(_checked(given["peft_config"], "peft_config", LoraConfig)))
         if modules := lora.pop("lora_attn_modules", None):
-            lora["lora_attn_modules"] = f"[{','.join(modules)}]"
+            lora["lora_attn_modules"] = f"[{_joined(modules)}]"
         settings |= {f"model.{name}": value for name, value in lora.items()}
     if "dataset_preprocess_config" in given:
         dataset = _checked(given["dataset_preprocess_config"], "dataset_preprocess_config", TorchTuneInstructDataset)
@@ -68,13 +65,19 @@ def torchtune_arguments(config: object, initializer: Initializer | None) -> list
 
 def as_manifest(patch: Any) -> Any:
     """Fields get Kubernetes' spelling. Dicts are in that already."""
-    if isinstance(patch, list):
+    if isinstance(patch, list | tuple):
         return list(map(as_manifest, patch))
     if isinstance(patch, dict):
         return {key: as_manifest(value) for key, value in patch.items()}
     if not dataclasses.is_dataclass(patch):
         return str(patch) if isinstance(patch, Place) else patch  # JSON takes no subclass of str.
     return {re.sub("_(.)", lambda match: match[1].upper(), name): as_manifest(value) for name, value in _given(patch)}
+
+
+def _joined(value: object) -> str:
+    if isinstance(value, set | frozenset):
+        value = sorted(value)
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _given(settings: Any) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ from shunter.sdk.jobs import Jobs
 from shunter.sdk.lines import last_lines
 from shunter.trainer._results import STATUS_OF_STATE
 
+CALLBACK_SECONDS = 2.0
 _TAIL_LINES = 25
 _LONGEST_TAIL_LINE = 500
 

@@ -108,7 +108,7 @@ class Api:
 def _detail(jobs: Jobs, name: str) -> JobDetail:
     job = jobs.get(name)
     try:
-        return JobDetail(job, jobs.explain(name), jobs.events(name), user_of(job))
+        return JobDetail(job, jobs.explain(name, fresh=False), jobs.events(name), user_of(job))
     except ForbiddenError as error:  # On a shared daemon, another user's job shows only its outline.
         why = Explanation(job.state, f"{name} is {job.state}", (Reason("Private", str(error)),))
         return JobDetail(job, why, [], user_of(job))

@@ -193,6 +193,7 @@ def test_a_job_with_no_record_is_queued_and_why_says_what_became_of_it(kube, run
     with running.paused():
         submit(client_of(kube), "unseen")
         why = ask(kube, "why", "unseen")
+        assert "it has no spans: no operator has seen it" in kube.shunter("trace", "unseen").stderr
     assert (why["state"], why["reasons"][0]["code"]) == ("Queued", "Unseen")
     assert "shunter doctor" in why["reasons"][0]["message"]
     jobs_of(kube).cancel("broken")
@@ -242,6 +243,12 @@ def test_a_user_of_one_namespace_learns_nothing_of_anothers_jobs(kube):
         assert (node["allocated"]["gpus"], node["jobs"]) == (2, [f"{other.namespace}/secret-project"])
     finally:
         empty(other)
+
+
+def test_one_who_may_see_no_queue_gets_an_empty_table(kube):
+    user = kube.as_account("newcomer", [rule("kueue.x-k8s.io", "localqueues", *READ)])
+    shown = user.shunter("queues")
+    assert shown.stdout.split()[0] == "QUEUE" and "you may not list ClusterQueues" in shown.stderr
 
 
 def test_objects_are_applied_all_or_none(kube):

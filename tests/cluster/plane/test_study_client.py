@@ -101,7 +101,7 @@ def test_a_cluster_with_no_crds_says_what_to_install(studies):
 
 
 def test_with_no_operator_a_study_waits_and_says_so(installed, kube, studies, monkeypatch):
-    monkeypatch.setattr(cluster_studies, "_OPERATOR_SECONDS", 1)
+    monkeypatch.setattr(cluster_studies, "OPERATOR_SECONDS", 1)
     studies.start(request(), None)
     for view in (studies.get("s"), *studies.search()):
         assert (view.state, view.message[:31]) == ("Queued", "no operator has taken it up yet")

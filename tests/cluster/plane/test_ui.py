@@ -2,7 +2,9 @@
 
 import os
 
+from shunter.manifests.names import ASKED
 from tests.cluster.harness import free_port, wait_until
+from tests.cluster.plane import training
 from tests.cluster.plane.studies import experiment, pod_of, pytorch_job, train, when
 from tests.deploy.queries import ONLY_THE_OPERATORS, check_names, series_of
 from tests.harness import SHUNTER
@@ -38,6 +40,10 @@ def test_every_view_and_every_metric(crds, cluster, kube, kubelet, operator, tmp
         when(kube, "Succeeded")
         assert ui.ask("study", namespace=kube.namespace, name="s")["best"]["metrics"] == {"loss": 0.25}
         assert [study["name"] for study in ui.ask("studies")] == ["s"]
+
+        kube.create(training.pytorch_job("lost", labels={training.QUEUE: "absent"}))
+        wait_until(lambda: "no LocalQueue absent" in str(ui.ask("job", **job | {"name": "lost"})["why"]), "the reason")
+        assert ASKED not in kube.get("PyTorchJob", "lost")["metadata"]["annotations"], "the page wrote to the job"
     series = series_of(running.get("/metrics")[1])
     assert {name for name, _, _ in series} >= ONLY_THE_OPERATORS
     # This cluster has no cards and no ClusterQueues. Their gauges are the same code as the daemon's.

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from shunter.kubernetes import calls
 from shunter.kubernetes.options import SYSTEM_NAMESPACE
 from shunter.kubernetes.problems import ApiError
 from shunter.manifests import names
@@ -21,9 +20,10 @@ from shunter.sdk.cluster.applying import Applier
 from shunter.sdk.cluster.finding import Finder, job_kinds, known_kind
 from shunter.sdk.cluster.following import JobLog, LogQuery
 from shunter.sdk.cluster.found import Found
-from shunter.sdk.cluster.session import Session, as_refusal
+from shunter.sdk.cluster.session import Session
 from shunter.sdk.cluster.telling import Teller, recorded_events
 from shunter.sdk.cluster.trainjob import train_job
+from shunter.sdk.cluster.writes import BEFORE_DELETING_SECONDS, OPERATOR_SECONDS, annotate, create
 from shunter.sdk.jobs import KUBERNETES, Jobs, LastLook, RuntimeView
 from shunter.sdk.request import JobRequest, input_notes
 from shunter.sdk.traces import ParentSpan, inherited_parent
@@ -32,10 +32,6 @@ if TYPE_CHECKING:
     from shunter.sdk.cluster.overview import Overview
     from shunter.sdk.studies import Studies
     from shunter.telemetry.profiling.profile import Profile
-
-_OPERATOR_SECONDS = 30
-"""How long the operator has to act on a request. A new leader takes over in less."""
-_BEFORE_DELETING_SECONDS = 3
 
 
 class ClusterJobs(Jobs):
@@ -59,17 +55,10 @@ class ClusterJobs(Jobs):
     def start(self, request: JobRequest, parent: ParentSpan | None) -> views.JobView:
         request, runtime = runtimes.with_runtime(self._session, request)
         manifest = train_job(request, runtime, self.namespace, parent or inherited_parent(), self._session.notify)
-        name, path = manifest["metadata"]["name"], calls.path_of(TRAIN_JOB, self.namespace)
-        try:
-            # Strict, or an older CRD would drop in silence what it does not know.
-            created = self._session.api.request("POST", path, {"fieldValidation": "Strict"}, manifest)
-        except ApiError as error:
-            if error.reason == "AlreadyExists":
-                fix = f"choose another name, or run `shunter delete {name}`"
-                raise ConflictError(f"a job named {name!r} already exists; {fix}") from None
-            if error.status == 404 and "namespace" not in str(error):
-                raise UnavailableError("the cluster has no TrainJobs; `shunter install` prints what it needs") from None
-            raise as_refusal(error) from None
+        name = manifest["metadata"]["name"]
+        if_taken = f"a job named {name!r} already exists; choose another name, or run `shunter delete {name}`"
+        # Strict, or an older CRD would drop in silence what it does not know.
+        created = create(self._session, TRAIN_JOB, manifest, {"fieldValidation": "Strict"}, if_taken=if_taken)
         for note in input_notes(request):
             self._session.notify(note)
         return Found.of(TRAIN_JOB, created, None).view()
@@ -119,10 +108,10 @@ class ClusterJobs(Jobs):
     def settled(self, job: views.JobView) -> views.JobView:
         if job.reason != STOPPING and job.version:
             return job
-        found = self._settle(job, _OPERATOR_SECONDS)
+        found = self._settle(job, OPERATOR_SECONDS)
         if found.unheard:
             raise UnavailableError(
-                f"job {job.name} is to be {found.unheard}, but no operator has acted on that in {_OPERATOR_SECONDS}s; "
+                f"job {job.name} is to be {found.unheard}, but no operator has acted on that in {OPERATOR_SECONDS}s; "
                 "run `shunter doctor --backend kubernetes`, or delete the job"
             )
         return self._teller.view(found)
@@ -140,7 +129,7 @@ class ClusterJobs(Jobs):
             flag = with_value({}, path, False)
         found = self._patch(found, {names.SUSPEND: None}, flag)
         if found.status.state is JobState.SUSPENDED:
-            for found in self._watch(found.view(), _OPERATOR_SECONDS):  # noqa: B020
+            for found in self._watch(found.view(), OPERATOR_SECONDS):  # noqa: B020
                 if found.status.state is not JobState.SUSPENDED:
                     break
         return found.view()
@@ -152,12 +141,12 @@ class ClusterJobs(Jobs):
             with contextlib.suppress(ApiError):
                 found = self._cancel(found, force) if found.record else found
             doomed.append(found)
-        patience = _BEFORE_DELETING_SECONDS
+        patience = BEFORE_DELETING_SECONDS
         for found in doomed:
             with contextlib.suppress(ApiError, NotFoundError):
                 if found.unheard or found.status.stopping:
                     found = self._settle(found.view(), patience)
-                    patience *= not found.unheard
+                    patience = 0 if found.unheard else patience  # With no operator, wait for only the first.
             if last_look:
                 last_look(found.view())
             for member in self._finder.members(found):
@@ -174,8 +163,8 @@ class ClusterJobs(Jobs):
         dropped = found.status.version - len(events)
         return events[max(0, after - dropped) : max(0, until - dropped)]
 
-    def explain(self, name: str) -> views.Explanation:
-        return self._teller.explain(self._finder.find(name))
+    def explain(self, name: str, *, fresh: bool = True) -> views.Explanation:
+        return self._teller.explain(self._finder.find(name), fresh)
 
     def trace(self, name: str) -> views.JobTrace:
         return self._teller.trace(self._finder.find(name))
@@ -222,9 +211,7 @@ class ClusterJobs(Jobs):
         deadline = time.monotonic() + patience
         while True:
             found = None
-            for found in self._watch(
-                job, max(0, deadline - time.monotonic()) or (_OPERATOR_SECONDS if patience else 0)
-            ):
+            for found in self._watch(job, max(0, deadline - time.monotonic()) or (OPERATOR_SECONDS if patience else 0)):
                 if not found.unheard and not found.status.stopping:
                     return found
             if found is None:
@@ -249,16 +236,8 @@ class ClusterJobs(Jobs):
         return found
 
     def _patch(self, found: Found, annotations: dict[str, str | None], rest: Object | None = None) -> Found:
-        """The uid keeps the change from reaching another job that has taken the name."""
         for member in self._finder.members(found):
-            own = member["metadata"]
-            change = {"metadata": {"uid": own["uid"], "annotations": annotations}} | (rest or {})
-            try:
-                changed = self._session.api.patch(found.kind, own["namespace"], own["name"], change)
-            except ApiError as error:
-                if error.status == 404 or "metadata.uid" in str(error):
-                    raise NotFoundError(f"job {found.job.name!r} was deleted") from None
-                raise as_refusal(error) from None
-            if own["uid"] == found.manifest["metadata"]["uid"]:
+            changed = annotate(self._session, found.kind, member, annotations, rest, subject=f"job {found.job.name!r}")
+            if member["metadata"]["uid"] == found.manifest["metadata"]["uid"]:
                 found = Found.of(found.kind, changed, found.record, found.job.name)
         return found

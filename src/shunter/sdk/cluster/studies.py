@@ -25,18 +25,14 @@ from shunter.model.job import check_name
 from shunter.model.study_views import StudyView
 from shunter.model.workloads import Object
 from shunter.sdk.cluster.runtimes import with_runtime
-from shunter.sdk.cluster.session import Session, as_refusal
+from shunter.sdk.cluster.session import Session
 from shunter.sdk.cluster.study_watch import StudyWatch, the_same, unless_unseen
+from shunter.sdk.cluster.writes import BEFORE_DELETING_SECONDS, OPERATOR_SECONDS, annotate, create, no_crd
 from shunter.sdk.request import input_notes
 from shunter.sdk.studies import Studies, StudyRequest
 from shunter.sdk.traces import ParentSpan, inherited_parent
 from shunter.tuning.checks import check_study
 from shunter.tuning.progress import BROKEN
-
-_OPERATOR_SECONDS = 30
-"""How long the operator has to act on a request. A new leader takes over in less."""
-_BEFORE_DELETING_SECONDS = 3
-_NO_CRD = "the cluster has no Experiments; `shunter install` prints what it needs"
 
 
 class ClusterStudies(Studies):
@@ -51,15 +47,8 @@ class ClusterStudies(Studies):
         request = dataclasses.replace(request, job=job)
         manifest = experiment_of(request, runtime, session.namespace, parent or inherited_parent(), session.notify)
         name = manifest["metadata"]["name"]
-        try:
-            created = session.api.request("POST", calls.path_of(EXPERIMENT, session.namespace), None, manifest)
-        except ApiError as error:
-            if error.reason == "AlreadyExists":
-                fix = f"choose another name, or run `shunter extend {name}` or `shunter delete {name}`"
-                raise ConflictError(f"a study named {name!r} already exists; {fix}") from None
-            if error.status == 404 and "namespace" not in str(error):
-                raise UnavailableError(_NO_CRD) from None
-            raise as_refusal(error) from None
+        fix = f"choose another name, or run `shunter extend {name}` or `shunter delete {name}`"
+        created = create(session, EXPERIMENT, manifest, None, if_taken=f"a study named {name!r} already exists; {fix}")
         for note in input_notes(job):
             session.notify(note)
         return listed_view(created, study_in(created))
@@ -68,7 +57,7 @@ class ClusterStudies(Studies):
         try:
             listed = self._session.api.list(EXPERIMENT, "" if everywhere else self._session.namespace)
         except ApiError as error:
-            raise UnavailableError(_NO_CRD) if error.status == 404 else error from None
+            raise UnavailableError(no_crd(EXPERIMENT)) if error.status == 404 else error from None
         views = [unless_unseen(listed_view(each, study_in(each)), each) for each in listed]
         return sorted(views, key=lambda view: (view.created_at, view.name))
 
@@ -126,7 +115,7 @@ class ClusterStudies(Studies):
         with contextlib.suppress(ApiError, UnavailableError, NotFoundError):
             if read_standing(experiment) and not listed_view(experiment, study_in(experiment)).settled:
                 self._cancel(experiment, force)
-                self._await(experiment, "cancelled", _has_stopped, _BEFORE_DELETING_SECONDS)
+                self._await(experiment, "cancelled", _has_stopped, BEFORE_DELETING_SECONDS)
         own = experiment["metadata"]
         self._session.api.delete(EXPERIMENT, own["namespace"], own["name"], uid=own["uid"])
 
@@ -137,7 +126,7 @@ class ClusterStudies(Studies):
                 return found
         served = session.api.look_up(calls.group_path(EXPERIMENT.group, EXPERIMENT.version)) or {}
         if not any(each["name"] == EXPERIMENT.plural for each in served.get("resources", ())):
-            raise NotFoundError(f"there is no study {name!r}: {_NO_CRD}")
+            raise NotFoundError(f"there is no study {name!r}: {no_crd(EXPERIMENT)}")
         raise no_such_study(name, f" in namespace {session.namespace}")
 
     def _unfinished(self, name: str, verb: str) -> Object:
@@ -151,20 +140,13 @@ class ClusterStudies(Studies):
         self._patch(experiment, {marks.CANCEL: "force" if is_forced else "true"})
 
     def _patch(self, experiment: Object, annotations: dict[str, str | None], rest: Object | None = None) -> Object:
-        """The uid keeps the change from reaching another study that has taken the name."""
-        own = experiment["metadata"]
-        change = {"metadata": {"uid": own["uid"], "annotations": annotations}} | (rest or {})
-        try:
-            return self._session.api.patch(EXPERIMENT, own["namespace"], own["name"], change)
-        except ApiError as error:
-            if error.status == 404 or "metadata.uid" in str(error):
-                raise NotFoundError(f"study {own['name']!r} was deleted") from None
-            raise as_refusal(error) from None
+        subject = f"study {experiment['metadata']['name']!r}"
+        return annotate(self._session, EXPERIMENT, experiment, annotations, rest, subject=subject)
 
     def _await(
         self, experiment: Object, verb: str, is_heeded: Callable[[Standing], bool], seconds: float | None = None
     ) -> None:
-        own, seconds = experiment["metadata"], seconds or _OPERATOR_SECONDS
+        own, seconds = experiment["metadata"], seconds or OPERATOR_SECONDS
         which = f"metadata.name={own['name']}"
         for objects in self._session.watch(EXPERIMENT, own["namespace"], seconds, field_selector=which):
             standing = read_standing(the_same(experiment, objects.get(own["name"])))

@@ -56,12 +56,12 @@ class Teller:
             reading.join(_LOG_SECONDS)
         return found.view(reported[-1], {log.step: log.name for log in logs})
 
-    def explain(self, found: Found) -> Explanation:
+    def explain(self, found: Found, fresh: bool) -> Explanation:
         if found.status.state not in (JobState.QUEUED, JobState.STARTING):
             return found.explanation()
         if not found.record and (refusal := self._refusal(found)):
             return replace(found.explanation(), reasons=(refusal,))
-        found, excuse = self._ask(found)
+        found, excuse = self._ask(found) if fresh else (found, "`shunter why` asks for a fresh answer")
         explanation = found.explanation()
         if not found.record:
             return replace(explanation, reasons=(self._refusal(found) or UNSEEN,))

@@ -9,3 +9,8 @@ export function earlyNeeds({ parts: [section, namespace, name] }) {
 
 takeToken();
 follow({ about: "/about", ...earlyNeeds(here()) });
+
+// Chromium drops every request, even to loopback, when one of the machine's addresses changes, as it does when a
+// container starts. A script that is lost so leaves the page blank, and only a reload asks for it again.
+const reloaded = performance.getEntriesByType("navigation")[0]?.type === "reload";
+if (!reloaded) addEventListener("load", () => import("./main.js").catch(() => location.reload()));
