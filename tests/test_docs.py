@@ -1,4 +1,7 @@
-"""Every block of the manual is claimed by a test, and reads. tests/manual runs those that start jobs."""
+"""Every block of the manual is claimed by a test, and reads.
+
+tests/manual runs those that start jobs, and a test_manual.py those that need an engine, a cluster or root.
+"""
 
 import ast
 import re
@@ -13,8 +16,6 @@ import yaml
 
 from shunter.local.settings import read_settings
 from shunter.manifests.queued.frameworks import read_frameworks
-from shunter.manifests.sharing.asks import read_containers
-from shunter.manifests.sharing.config import DeviceConfig
 from tests.harness import ROOT
 from tests.local.test_cards import OVER
 from tests.manual.blocks import PAGES, block, blocks_of, claimed
@@ -73,22 +74,9 @@ def parse(fenced):
             assert all((ROOT / word).exists() for word in words if word.startswith(("deploy/", "examples/")))
 
 
-@pytest.mark.parametrize(
-    "find",
-    [
-        lambda: block("README.md", "make demo"),
-        lambda: block("README.md", "shunter install"),
-        lambda: block("docs/containers.md", "--backend container"),
-        lambda: block("docs/install.md", "docker build"),
-        lambda: block("docs/install.md", "create rolebinding"),
-        lambda: block("docs/install.md", "shunter uninstall"),
-        lambda: block("docs/kubernetes.md", "shunter operator"),
-        lambda: block("docs/kubernetes-client.md", "SHUNTER_BACKEND"),
-        lambda: block("docs/shared.md", "systemctl enable"),
-    ],
-)
-def test_commands_that_need_a_cluster_an_engine_or_systemd_parse(find):
-    parse(find())
+def test_the_first_commands_parse():
+    """`make test` cannot run itself. test_frameworks.py runs the demo's script."""
+    parse(block("README.md", "make demo"))
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -140,11 +128,6 @@ def test_a_trainjob_alone_and_with_initializers(alone):
     fetching["metadata"] = {"name": "fetching"}
     report = alone("apply", "--dry-run", "-f", "-", input=yaml.safe_dump_all([job, fetching])).stdout
     assert report.count(" valid") == 2
-
-
-def test_a_pod_with_a_share():
-    (main,) = read_containers(yaml.safe_load(block("docs/sharing.md", "kind: Pod").text)["spec"], DeviceConfig())
-    assert (main.share.memory_bytes, main.share.cores) == (16 * 2**30, 30)
 
 
 def test_a_framework():

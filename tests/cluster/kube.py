@@ -17,6 +17,7 @@ from tests.cluster.connection import Connection, KubeError
 from tests.cluster.programs import program, run
 from tests.cluster.waiting import PATIENCE, wait_until
 from tests.harness import SHUNTER
+from tests.manual.blocks import shell
 
 EVERYWHERE = "*"
 _DISCOVERY = {"Accept": "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"}
@@ -166,6 +167,11 @@ class Kube:
     def shunter(self, *arguments, code=0, env=None, **options):
         """Runs the command, with this user and namespace in its KUBECONFIG."""
         return run(SHUNTER, *arguments, code=code, env=self.env | (env or {}), **options)
+
+    def typed(self, *commands, **options):
+        """Runs lines of the manual in a shell that has `shunter`, `kubectl` and this user's KUBECONFIG."""
+        path = os.pathsep.join([*(os.path.dirname(each) for each in (SHUNTER, program("kubectl"))), os.defpath])
+        return shell(*commands, env=self.env | {"PATH": path, "KUBECACHEDIR": str(self.folder / "cache")}, **options)
 
     def clean_up(self):
         """Deletes the namespaces and other cluster-wide objects that were made through this, but for CRDs."""

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import textwrap
 from typing import NamedTuple
 
@@ -44,6 +45,22 @@ def block(page, words):
     found = [each for each in blocks_of(page) if words in each.text]
     assert len(found) == 1, f"{page} has {len(found)} blocks with {words!r} in them, and a test expects one"
     return found[0]
+
+
+def filled(text, placeholders):
+    for placeholder, value in placeholders.items():
+        assert placeholder in text, f"the manual no longer has {placeholder!r} in {text!r}"
+        text = text.replace(placeholder, value)
+    return text
+
+
+def shell(*commands, code=0, before=(), **options):
+    """One shell runs them all, and stops at the first that fails, even inside a pipe."""
+    script = "".join(f"{{ {command}\n}} || exit\n" for command in commands)
+    command = [*before, "bash", "-o", "pipefail", "-c", script]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert result.returncode == code, f"{script}{result.stdout}{result.stderr}"
+    return result
 
 
 def claimed():

@@ -12,6 +12,7 @@ from tests.cluster.extender import Extender
 from tests.cluster.hami import container, gpu_pod
 from tests.cluster.harness import wait_until
 from tests.cluster.plane.installing import Installed, complaints, findings, refusal, refused
+from tests.manual.blocks import block
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,7 @@ def installed(plane, module_operator, tmp_path_factory):
 
 @pytest.fixture
 def with_plugin(installed, kube, kubelet):
-    hami.add_gpu_node(kubelet, "shared")
+    hami.add_gpu_node(kubelet, "shared", hami.cards_of("shared", memory=40960))
     wait_until(lambda: scheduler_of(kube, gpu_pod("p")) == "sharer", "the webhook to see the node")
 
 
@@ -104,8 +105,11 @@ def test_a_review_is_answered_in_its_own_version(installed):
         )
 
 
-def test_it_has_the_rights_to_bind(with_plugin, installed, kube):
-    assert Extender(installed.operator.http_port).bind(kube.create(gpu_pod("p")), "shared") == ""
+def test_it_has_the_rights_to_bind_the_manuals_pod(with_plugin, installed, kube):
+    kube.kubectl("apply", "--filename=-", input=block("docs/sharing.md", "kind: Pod").text)
+    pod = kube.get("Pod", "notebook")
+    assert (pod["spec"]["schedulerName"], Extender(installed.operator.http_port).bind(pod, "shared")) == ("sharer", "")
+    assert hami.rows_of(kube.get("Pod", pod)) == [[("GPU-shared-0", 16384, 30)]]
 
 
 def test_pods_are_left_to_hami_while_its_scheduler_runs(installed, kube):

@@ -1,6 +1,7 @@
 """Installing on an empty cluster, upgrading, keeping the certificate, and uninstalling. The tests run in this order."""
 
 import base64
+import os
 import socket
 import ssl
 
@@ -11,13 +12,22 @@ from tests.cluster.plane.installing import CONFIGURATIONS, SYSTEM, Installed, co
 from tests.cluster.plane.training import pytorch_job
 from tests.cluster.queueing import kueue, make_queue, reaches
 from tests.manifests.queued_samples import GATE, QUEUE, job, pod, template
+from tests.manual.blocks import block, filled
 
 SECRET = "shunter-webhook-certificate"
+# The first line is not run, since it needs registries to pull from and push to. test-nodes builds that Dockerfile.
+_, INSTALL, ROLLOUT, DOCTOR = block("docs/install.md", "docker build").commands
 
 
 @pytest.fixture(scope="module")
 def system(cluster):
     return cluster.within(SYSTEM)
+
+
+@pytest.fixture(scope="module")
+def node(module_kubelet):
+    module_kubelet.add_node("node", cpu=8, gpus=8)
+    module_kubelet.automate()
 
 
 def install(kube, *flags):
@@ -32,7 +42,7 @@ def test_doctor_tells_that_nothing_is_installed(cluster):
 
 
 def test_it_applies_to_an_empty_cluster_and_again_as_an_upgrade(cluster, system):
-    first = install(cluster)
+    first = cluster.typed(INSTALL)
     assert (first.stderr, {line.split()[-1] for line in first.stdout.splitlines()}) == ("", {"created"})
     system.patch("Namespace", SYSTEM, {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}})
     assert install(cluster, "--image=none:2", "--policy=binpack").stderr == ""
@@ -90,10 +100,22 @@ def test_katibs_address_leads_to_our_service_unless_katibs_own_is_there(cluster,
     assert kubeflow.get("Service", name)["spec"] == alias["spec"]
 
 
+def test_the_rollout_ends_and_doctor_is_not_taken_in_by_pods_that_only_seem_ready(cluster, system, node):
+    readmes, _ = block("README.md", "shunter install").commands
+    cluster.typed(filled(readmes, {"YOUR_REGISTRY": "example.com"}))
+    assert 'deployment "shunter" successfully rolled out' in cluster.typed(ROLLOUT).stdout
+    assert system.get("Deployment", "shunter")["status"]["readyReplicas"] == 2
+    assert "their certificate is missing" in cluster.typed(DOCTOR, code=1).stdout
+
+
 def test_uninstall_removes_the_operator_and_keeps_the_crds(cluster, system):
     assert "pass --yes" in cluster.shunter("uninstall", code=2, input="").stderr
     assert f"--system-namespace {SYSTEM}" in cluster.shunter("uninstall", "-y", "--system-namespace=x", code=1).stderr
-    assert "deleted Deployment" in cluster.shunter("uninstall", "--yes").stdout
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal) as stdin:
+        keys.write(b"y\n")
+        said = cluster.typed(*block("docs/install.md", "shunter uninstall").commands, stdin=stdin)
+    assert ("[y/N]" in said.stderr, "deleted Deployment" in said.stdout) == (True, True)
     kinds = "deploy,pods,svc,pdb,sa,cm,secrets,roles,rolebindings,clusterroles,clusterrolebindings"
     left = cluster.kubectl("get", ",".join([kinds, *CONFIGURATIONS]), "-A", "-oname", "-l", "app.kubernetes.io/part-of")
     assert (left.stdout, len(cluster.list("CustomResourceDefinition"))) == ("", 18)
@@ -132,9 +154,7 @@ def test_racing_replicas_renew_the_certificate_and_no_call_fails(kube, installed
 
 
 @pytest.fixture(scope="module")
-def running(installed, module_kubelet):
-    module_kubelet.add_node("node", cpu=8, gpus=8)
-    module_kubelet.automate()
+def running(installed, node):
     operator = installed.start()
     installed.wait_until_called()
     return operator

@@ -11,6 +11,7 @@ from tests.cluster.queueing import kueue, make_queue, reaches
 from tests.manifests import training_jobs
 from tests.manifests.queued_samples import GATE, QUEUE, job, pod, template
 from tests.manifests.trainjob import builders
+from tests.manual.blocks import block, filled
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -221,7 +222,8 @@ def test_the_operator_cannot_read_secrets_or_raise_its_rights(cluster):
 
 def test_a_user_of_one_namespace_can_run_jobs_there_and_gains_nothing_else(kube, cluster, queue):
     user, other = kube.as_account("user"), kube.new_namespace()
-    kube.kubectl("create", "rolebinding", "user", "--clusterrole=edit", f"--serviceaccount={kube.namespace}:user")
+    (grant,) = block("docs/install.md", "create rolebinding").commands
+    kube.typed(filled(grant, {"team-a": kube.namespace, "=ada": f"=system:serviceaccount:{kube.namespace}:user"}))
     wait_until(lambda: may(user, "create", "trainjobs"), "the role to be aggregated")
     assert "python" in map(name_of, user.list("ClusterTrainingRuntime"))
     assert user.get("ConfigMap", "kubeflow-trainer-public", namespace="kubeflow-system")["data"]
