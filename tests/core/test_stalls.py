@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from shunter.control import events, history
-from shunter.local.activity import Activity
+from shunter.local.cards.activity import Activity
 from shunter.local.home import Home
 from shunter.local.stalls import StallWatch
 from shunter.model.job import StallLimit, StallLimits

@@ -9,7 +9,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from shunter.local.driver import driver
+from shunter.local.cards.driver import driver
 from tests.local.standin.nvml_library import Library
 
 STANDIN = Path(__file__).with_name("standin")

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from shunter.local import owners
+from shunter.local.cards import lineage
 from tests.harness import SHUNTER, is_alive, until
 
 DISCOVERED = "[machine]\ncpu = 64\nmemory = '64Gi'\n"
@@ -129,6 +129,6 @@ def test_a_pid_namespace_is_recognised():
     command = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*command, "true"], capture_output=True).returncode:
         pytest.skip("needs to make a pid namespace")
-    source = "from shunter.local import owners; print(owners.on_host(), owners.trace_pid(1))"
+    source = "from shunter.local.cards import lineage; print(lineage.on_host(), lineage.trace_pid(1))"
     assert subprocess.check_output([*command, sys.executable, "-c", source], text=True) == "False None\n"
-    assert (owners.trace_pid(os.getpid()) is not None) == owners.on_host()
+    assert (lineage.trace_pid(os.getpid()) is not None) == lineage.on_host()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shunter.local import driver
+from shunter.local.cards import driver
 from shunter.local.machine import describe_machine
 from shunter.local.settings import Settings
 from shunter.model.resources import Card

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from shunter.local.shares import share_variables, without_parents_share
+from shunter.local.cards.shares import share_variables, without_parents_share
 from shunter.model.resources import Assignment, Resources
 from tests.local.cards import GIB, MIB
 

@@ -7,11 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from shunter.injob.variables import STEP_MARK
-from shunter.local import owners, watchdog
+from shunter.local.cards import lineage, watchdog
+from shunter.local.cards.watchdog import CardReading, Watchdog
 from shunter.local.machine import describe_machine
 from shunter.local.orders import step_mark
 from shunter.local.settings import Settings
-from shunter.local.watchdog import CardReading, Watchdog
 from shunter.model.job import Job, Role, TraceContext
 from shunter.model.resources import Assignment, Card, Resources
 from shunter.model.state import JobState, StepState
@@ -65,13 +65,13 @@ def bench(cards, monkeypatch):
         bench = Bench(runner)
         monkeypatch.setattr(watchdog, "time", bench)
         monkeypatch.setattr(watchdog, "_ANSWER_SECONDS", PATIENCE)
-        monkeypatch.setattr(owners, "on_host", lambda: True)
+        monkeypatch.setattr(lineage, "on_host", lambda: True)
         yield bench
 
 
 @pytest.fixture
 def contained(bench, monkeypatch):
-    monkeypatch.setattr(owners, "on_host", lambda: False)
+    monkeypatch.setattr(lineage, "on_host", lambda: False)
     return bench
 
 

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from shunter.local import owners
+from shunter.local.cards import lineage
 from shunter.model.resources import CardShare, Resources
 from tests.harness import until
 from tests.local.forks import wait_for
@@ -183,7 +183,7 @@ def test_each_has_its_own_card_and_share_and_a_preloaded_library_is_loaded_anew(
         uid = trials.jobs.get(name).uid
         assert uid in ledger and trials.was_forked(name)
         supervisor = trials.process(name).parent()
-        assert owners.SERVICE_MARK in supervisor.environ()
+        assert lineage.SERVICE_MARK in supervisor.environ()
         assert supervisor.cmdline()[-1].endswith(f"{uid}/attempt-1/node-0")
     alone.open()
     preloading = Trials(alone, on_card, env={"LD_PRELOAD": "libm.so.6"}, **share)

@@ -11,8 +11,8 @@ import msgspec
 import pytest
 
 from shunter.local import sockets
-from shunter.local.containers import workload_of
 from shunter.local.shared.access import ACCESS, Who
+from shunter.local.workloads import workload_of
 from shunter.model.submission import JobManifest
 from shunter.server.routes import JOB, STUDY, make_app
 from tests.harness import ROOT, until

@@ -7,8 +7,8 @@ import time
 from msgspec.structs import replace
 
 from shunter.control.actions import Record
+from shunter.local.cards.lineage import Lineage
 from shunter.local.home import Home
-from shunter.local.owners import Lineage
 from shunter.local.retention import Removal, Sweeper
 from shunter.local.settings import Retention
 from shunter.local.storage.store import Store

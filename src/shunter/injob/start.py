@@ -1,4 +1,4 @@
-"""The script that a shipped function, or the package installer, is run by.
+"""The script that runs a shipped function, or with `install FILE` the installer, or `through MODULE` its `main`.
 
 It is run by its path, so the job's Python needs nothing installed. Its globals become those of the user's
 `__main__`, so it leaves no name behind. `multiprocessing` runs it again, as `__mp_main__`, in each process
@@ -27,7 +27,7 @@ def _start(namespace: "dict[str, object]") -> None:
         packages.main(sys.argv[2])
         return
     if __name__ == "__main__" and sys.argv[1:2] == ["through"]:
-        # A warm parent, which returns only in the processes that it forks, each with a `__main__` of its own.
+        # Only a warm parent's `main` returns: in each process that it forks, which has a `__main__` of its own.
         __import__(sys.argv[2], fromlist=["main"]).main(sys.argv[3:])
         namespace = vars(sys.modules["__main__"])
     from shunter.injob import entry

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 from shunter.admission.flavors import GPU_MODEL_LABEL
 from shunter.control import events
 from shunter.control.changes import change_catalog
+from shunter.local.cards.watchdog import Watchdog
 from shunter.local.home import Home
 from shunter.local.machine import describe_machine
-from shunter.local.profiling import OwnProfile
+from shunter.local.own_profile import OwnProfile
 from shunter.local.scheduler import Scheduler, Wiring
 from shunter.local.settings import Settings, read_settings
 from shunter.local.storage.remembered import CORDONS_KEY, OBJECT_PREFIX, RUNTIME_PREFIX, Cordons
 from shunter.local.storage.store import Store
-from shunter.local.watchdog import Watchdog
 from shunter.model.errors import InvalidInputError, NotFoundError
 from shunter.model.queues import Catalog, QueueObject, ResourceFlavor
 from shunter.model.resources import Node

@@ -17,8 +17,8 @@ from shunter.control.summaries import summarize
 from shunter.control.waiting import NEEDS_A_CHANGE
 from shunter.local import clock, logs
 from shunter.local.administration import Administration
-from shunter.local.collector import Collector
 from shunter.local.endings import StudyEndings
+from shunter.local.gathering import Gatherer
 from shunter.local.home import Home, remove_folder
 from shunter.local.hooks import HookCalls
 from shunter.local.intake import Intake, key_of
@@ -73,7 +73,7 @@ class LocalBackend:
         self._started_uptime = uptime()
         self._store = Store(home.database)
         self.metrics = Metrics(self._snapshot)
-        self._collector = Collector(home, self._store)
+        self._gatherer = Gatherer(home, self._store)
         self._changes: dict[str, asyncio.Event] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._administration = Administration(home, self._store, Wiring(self.metrics, self._on_record))
@@ -81,7 +81,7 @@ class LocalBackend:
         self._hooks = HookCalls(home, self._store)
         self._endings = StudyEndings(self._store, self._scheduler, self._hooks, lambda: self.studies)
         self._intake = Intake(home, self._store, self._administration, self._hooks, self._endings)
-        parts = self._administration, self._intake, self._collector, self.metrics
+        parts = self._administration, self._intake, self._gatherer, self.metrics
         self.studies: LocalStudies = LocalStudies(home, self._store, *parts, self._remove)
         self._stalls = StallWatch(
             home, self._scheduler, self._watchdog.activity, lambda: self._administration.settings.stalls
@@ -240,11 +240,11 @@ class LocalBackend:
     async def trace(self, ref: JobRef) -> views.JobTrace:
         stored = self._find(ref)
         view = self._view(stored)
-        spans, _ = await self._collector.trace(stored)
+        spans, _ = await self._gatherer.trace(stored)
         return views.JobTrace(view, spans)
 
     async def points(self, ref: JobRef, query: PointsQuery) -> list[views.MetricPoint]:
-        stored = await self._collector.with_reports(self._find(ref))
+        stored = await self._gatherer.with_reports(self._find(ref))
         return self._store.points(stored.job.uid, query.skip, POINTS_IN_A_PAGE)
 
     async def profile(self, query: ProfileQuery) -> Profile:
@@ -353,7 +353,7 @@ class LocalBackend:
         if not stored.closed:
             # On a full disk, show what the store has. Nor may one user's reports fail the listing of all.
             with contextlib.suppress(Exception if self._home.shared else UnavailableError):
-                stored = await self._collector.with_reports(stored)
+                stored = await self._gatherer.with_reports(stored)
         return self._view(self._store.get(stored.job.uid) or stored)
 
     def _view(self, stored: StoredJob) -> views.JobView:
@@ -387,7 +387,7 @@ class LocalBackend:
                 view = await self._fresh_view(stored)
                 if self._hooks.waiting(uid):
                     self._hooks.call(self._store.submission(uid), view)
-            await self._collector.collect(uid)
+            await self._gatherer.collect(uid)
         except Exception as error:
             # What one user's job has written must not end the daemon of all.
             if not (isinstance(error, OSError | UnavailableError) or self._home.shared):

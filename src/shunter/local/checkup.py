@@ -85,7 +85,7 @@ def _cards(declared: tuple[Card, ...] | None) -> Iterator[Finding]:
         yield Finding("gpus", "ok", "config.toml declares none")
         return
     mend = "check it with `nvidia-smi`"
-    command = [sys.executable, "-P", "-m", "shunter.local.probe"]
+    command = [sys.executable, "-P", "-m", "shunter.local.cards.probe"]
     try:
         probe = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_DRIVER_SECONDS)
     except subprocess.TimeoutExpired:

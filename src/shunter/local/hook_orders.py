@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import json
 
 from shunter.injob import variables
-from shunter.local.orders import surroundings_of
+from shunter.local.orders import surroundings_of, unescaped
 from shunter.model.study_views import StudyView
 from shunter.model.submission import Submission, unescape_os_text
 from shunter.model.views import JobView
@@ -46,7 +46,7 @@ def hook_order(kind: str, submission: Submission, ended: JobView | StudyView) ->
         order["directory"] = "/"  # The job's may be gone, which may be why it failed.
     return order | {
         "command": _POST if kind == WEBHOOK else list(map(unescape_os_text, hooks.command)),
-        "environ": {unescape_os_text(name): unescape_os_text(value) for name, value in given.items()} | told,
+        "environ": unescaped(given) | told,
         "grace_seconds": _GRACE_SECONDS,
         "timeout_seconds": hooks.timeout_seconds,
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from shunter.local.driver import driver
+from shunter.local.cards.driver import driver
 from shunter.local.settings import Settings
 from shunter.model.resources import Card, Node
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +11,10 @@ from shunter.frameworks.runtimes import find_runtime
 from shunter.frameworks.variables import Process
 from shunter.injob import places, variables
 from shunter.local import errands
+from shunter.local.cards.shares import share_variables, without_parents_share
 from shunter.local.home import Home
 from shunter.local.machine import real_memory_bytes
-from shunter.local.shares import share_variables, without_parents_share
+from shunter.local.moving import with_places_moved
 from shunter.local.supervisor import protocol
 from shunter.local.tracers import with_startup_hook, without_startup_hook
 from shunter.local.users import write_plain
@@ -26,7 +26,7 @@ from shunter.model.submission import Origin, Submission, unescape_os_text
 from shunter.telemetry.ids import traceparent
 
 if TYPE_CHECKING:
-    from shunter.local.containers import Containers
+    from shunter.local.workloads import ManifestPrograms
 
 LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACE = "lo0" if os.uname().sysname == "Darwin" else "lo"
@@ -63,7 +63,7 @@ class Orders:
         self._home, self._node, self._launch, self._submission = home, node, launch, submission
         self._folder = home.job(launch.job.uid)
         self._python = unescape_os_text(submission.origin.python)
-        self._inherited = without_startup_hook(without_parents_share(_unescaped(submission.origin.environ)))
+        self._inherited = without_startup_hook(without_parents_share(unescaped(submission.origin.environ)))
         placed = zip(launch.job.replicas(), launch.status.plan, strict=True)
         self._places = {replica.step: (replica, assignment) for replica, assignment in placed}
 
@@ -96,7 +96,7 @@ class Orders:
         program = self._submission.programs.get(self._launch.job.roles[0].name)
         return {
             "command": command,
-            "environ": {"PYTHONUNBUFFERED": "1"} | self._inherited | _unescaped(program.env if program else {}),
+            "environ": {"PYTHONUNBUFFERED": "1"} | self._inherited | unescaped(program.env if program else {}),
             "processes": [self._errands_own(SETUP_STEP)],
         }
 
@@ -122,16 +122,13 @@ class Orders:
         return {each.part: link for each, link in self._downloads()}
 
     def _moved(self, text: str) -> str:
-        """Where a pod's path of the dataset or the model stands whole, it is replaced by ours."""
-        for part, link in self._fetched().items():
-            text = link.join(re.split(rf"(?<![\w./-]){places.USUAL[part]}(?![\w.-])", text))
-        return text
+        return with_places_moved(text, {places.USUAL[part]: link for part, link in self._fetched().items()})
 
     def _replica(self, replica: Replica, assignment: Assignment) -> dict[str, Any]:
         job, port = self._launch.job, self._launch.status.port
         assert port is not None
         program = self._submission.programs[replica.role.name]
-        explicit = {name: self._moved(value) for name, value in _unescaped(program.env).items()}
+        explicit = {name: self._moved(value) for name, value in unescaped(program.env).items()}
         environ = self._defaults(replica, assignment) | self._inherited | explicit
         if find_runtime(job.runtime).framework == "jax":
             environ.setdefault("JAX_COORDINATOR_BIND_ADDRESS", f"{LOOPBACK}:{port}")
@@ -162,7 +159,7 @@ class Orders:
         """One process, whose command may start more."""
         ours = self._identity(replica.step)
         try:
-            program = self._containers.program(replica.step, replica.role.name, ours)
+            program = self._programs.program(replica.step, replica.role.name, ours)
         except ShunterError as error:
             # It was read when it was applied, so this is another version of Shunter.
             raise OSError(f"its manifest can no longer be read: {error}") from None
@@ -176,11 +173,11 @@ class Orders:
         return {"command": command, "environ": environ, "processes": [ours], "directory": program.directory}
 
     @functools.cached_property
-    def _containers(self) -> "Containers":
-        from shunter.local.containers import Containers
+    def _programs(self) -> "ManifestPrograms":
+        from shunter.local.workloads import ManifestPrograms
 
         assert self._submission.manifest is not None
-        return Containers(self._submission.manifest, self._launch, self._node)
+        return ManifestPrograms(self._submission.manifest, self._launch, self._node)
 
     def _cards(self, environ: dict[str, str], replica: Replica, assignment: Assignment) -> dict[str, str]:
         if not (self._node.cards or assignment.cards):
@@ -235,5 +232,5 @@ class Orders:
         return str(path)
 
 
-def _unescaped(environ: dict[str, str]) -> dict[str, str]:
+def unescaped(environ: dict[str, str]) -> dict[str, str]:
     return {unescape_os_text(name): unescape_os_text(value) for name, value in environ.items()}

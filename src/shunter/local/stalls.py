@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from shunter.control import events
 from shunter.local import clock
-from shunter.local.activity import Activity
+from shunter.local.cards.activity import Activity
 from shunter.local.home import Home
 from shunter.local.scheduler import Scheduler
 from shunter.local.supervisor import protocol

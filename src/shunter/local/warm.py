@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from shunter.injob import variables
-from shunter.local import shares
+from shunter.local.cards import shares
 from shunter.local.supervisor import limits, protocol
 from shunter.local.supervisor.warm import messages
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from msgspec import json
 from msgspec.structs import replace
 
-from shunter.local.containers import workload_of
+from shunter.local.workloads import workload_of
 from shunter.manifests import names
 from shunter.manifests.fields import Field
 from shunter.manifests.kinds import JOB_KINDS, key_of

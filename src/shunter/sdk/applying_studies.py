@@ -8,8 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from shunter.injob import variables
-from shunter.local.containers import workload_of
 from shunter.local.tuning.experiments import collector_program, primary_first, unnamed_places
+from shunter.local.workloads import workload_of
 from shunter.manifests import names
 from shunter.manifests.processes.limits import Limit, judge
 from shunter.manifests.processes.programs import ContainerProgram

@@ -1,13 +1,12 @@
 """The containers of a job from a manifest, under the host names that its pods would have."""
 
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from shunter.control.actions import Launch
-from shunter.local.containers import workload_of
 from shunter.local.engine.plan import Container
 from shunter.local.home import Home
+from shunter.local.workloads import pod_uid, workload_of
 from shunter.manifests.processes.contained import containers_to_run, image_of, mounts_of
 from shunter.manifests.processes.pods import pods_of
 from shunter.manifests.processes.programs import Place, program_of
@@ -40,9 +39,10 @@ class Pods:
     def containers(self, replica: Replica, ours: Mapping[str, str], scratch: Path) -> Iterator[Container]:
         """Its init containers, and then the main one."""
         step, pod = replica.step, self._pods[replica.step]
-        pod_uid = uuid.uuid5(uuid.UUID(self._job.uid), f"{self._attempt}/{step}")
         # A container has no address until it has started, so its name stands in.
-        place = Place(self._job.namespace, str(pod_uid), self._node, self.host_names(step)[0])
+        place = Place(
+            self._job.namespace, pod_uid(self._job, self._attempt, step), self._node, self.host_names(step)[0]
+        )
         for each in containers_to_run(pod["spec"], self._workload.pod_sets[replica.role.name].container):
             program = program_of(pod | {"spec": {"containers": [each]}}, each["name"], place, ours)
             limits = (each.get("resources") or {}).get("limits") or {}

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 
 from msgspec import ValidationError
 
-from shunter.local.containers import workload_of
 from shunter.local.home import Home
 from shunter.local.tuning.experiments import LocalExperiment
 from shunter.local.tuning.jobs import sample_trial
 from shunter.local.tuning.places import Places
+from shunter.local.workloads import workload_of
 from shunter.manifests.processes.contained import containers_to_run
 from shunter.manifests.processes.pods import pods_of
 from shunter.manifests.processes.programs import LOOPBACK, Place, program_of

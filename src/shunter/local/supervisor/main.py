@@ -9,10 +9,10 @@ import signal
 import sys
 import time
 
+from shunter.injob.lines import Lines
 from shunter.injob.variables import SERVICE_MARK, TRACER
 from shunter.local.supervisor import limits, protocol, room, spawning, tree
 from shunter.local.supervisor.log import Log
-from shunter.local.supervisor.output import Output
 from shunter.local.supervisor.state import StateFile
 from shunter.local.supervisor.uptime import uptime
 
@@ -67,7 +67,7 @@ class _Supervisor:
         self._state: dict[str, Any] = {}
         self._state_file = StateFile(stem, len(order["processes"]))
         self._log = Log(stem + protocol.LOG, order.get("log_limit", protocol.USUAL_LOG_LIMIT))
-        self._output = Output(self._log, shared=len(order["processes"]) > 1)
+        self._output = Lines(self._log.write, shared=len(order["processes"]) > 1)
         self._pipes: set[int] = set()
         self._running: set[int] = set()
         self._poll = select.poll()

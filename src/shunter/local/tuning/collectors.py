@@ -13,7 +13,7 @@ from shunter.local import clock
 from shunter.local.home import Home
 from shunter.local.journals import import_reports, relayed_lines
 from shunter.local.logs import COLLECTOR_STEP
-from shunter.local.orders import step_mark, surroundings_of
+from shunter.local.orders import step_mark, surroundings_of, unescaped
 from shunter.local.runner import Runner, StepEvent, StepKey
 from shunter.local.storage.store import Store, StoredJob
 from shunter.local.tuning.jobs import TrialJobs
@@ -21,7 +21,6 @@ from shunter.local.tuning.places import job_uid
 from shunter.local.users import open_plain
 from shunter.model.errors import NotFoundError, UnavailableError
 from shunter.model.study import COLLECTOR_PATIENCE_SECONDS, split_trial_name
-from shunter.model.submission import unescape_os_text
 from shunter.model.trials import Point, Trial, metric_value
 
 _GRACE_SECONDS = 5
@@ -128,10 +127,9 @@ class _Order:
     def for_step(self, step: str) -> dict[str, Any]:
         origin = self._jobs.asked.origin
         program = self._jobs.experiment.collector(self._trial)
-        inherited = {unescape_os_text(name): unescape_os_text(value) for name, value in origin.environ.items()}
         return {
             "command": program.command,
-            "environ": {"PYTHONUNBUFFERED": "1"} | inherited | program.env,
+            "environ": {"PYTHONUNBUFFERED": "1"} | unescaped(origin.environ) | program.env,
             "processes": [{variables.STEP_MARK: step_mark(*self._key)}],
             **surroundings_of(origin, program.directory),
             "grace_seconds": _GRACE_SECONDS,

@@ -1,14 +1,14 @@
 """An Experiment's trials as processes. Where the template names a place in a pod, each gets its own on this machine."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from shunter.local.containers import workload_of
+from shunter.local.moving import with_places_moved
 from shunter.local.tuning.places import Places, job_uid
+from shunter.local.workloads import workload_of
 from shunter.manifests.processes.limits import judge
 from shunter.manifests.processes.pods import job_on_one_machine
 from shunter.manifests.processes.programs import ContainerProgram, Place, program_of
@@ -112,12 +112,9 @@ def unnamed_places(study: Study, spec: Object) -> list[str]:
 
 
 def _moved(value: Any, moves: Mapping[str, str], path: tuple[str | int, ...] = ()) -> Any:
-    """In commands and variables, where they stand whole. It is done before the trial's values go in, to spare those."""
+    """In commands and variables. It is done before the trial's values go in, to spare those."""
     if isinstance(value, dict):
         return {key: _moved(each, moves, (*path, key)) for key, each in value.items()}
     if isinstance(value, list):
         return [_moved(each, moves, (*path, index)) for index, each in enumerate(value)]
-    if not (moves and isinstance(value, str) and is_expanded(path)):
-        return value
-    olds = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
-    return re.sub(rf"(?<![\w./-])({olds})(?![\w.-])", lambda match: moves[match[1]], value)
+    return with_places_moved(value, moves) if isinstance(value, str) and is_expanded(path) else value

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from shunter.control import events
 from shunter.local import clock
 from shunter.local.administration import Administration
-from shunter.local.collector import Collector
+from shunter.local.gathering import Gatherer
 from shunter.local.home import Home, remove_folder
 from shunter.local.intake import Intake
 from shunter.local.storage.database import DamagedError
@@ -51,13 +51,13 @@ class LocalStudies:
         store: Store,
         administration: Administration,
         intake: Intake,
-        collector: Collector,
+        gatherer: Gatherer,
         metrics: Metrics,
         remove_job: Callable[[StoredJob], Awaitable[None]],
     ) -> None:
         self._home, self._store, self._records = home, store, Records(store)
         self._administration, self._scheduler = administration, administration.scheduler
-        self._intake, self._collector, self._remove_job = intake, collector, remove_job
+        self._intake, self._gatherer, self._remove_job = intake, gatherer, remove_job
         self._metrics = StudyMetrics(
             metrics.registry, lambda: ((it.state, it.counts) for it in self._records.views(None))
         )
@@ -289,7 +289,7 @@ class LocalStudies:
         asked, console = conductor.jobs.asked, conductor.jobs.places.home.study(view.uid) / "trace.log"
         if asked.study.trace.sampled:
             with contextlib.suppress(OSError):  # `shunter trace` has it anyway.
-                self._collector.send(asked.study, asked.origin, {}, console, [study_span(view)])
+                self._gatherer.send(asked.study, asked.origin, {}, console, [study_span(view)])
 
 
 def _confusable(name: str, other: str) -> ConflictError:

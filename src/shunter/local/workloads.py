@@ -8,12 +8,13 @@ from shunter.manifests.objects import read_object
 from shunter.manifests.processes.pods import pods_of
 from shunter.manifests.processes.programs import LOOPBACK, ContainerProgram, Place, program_of
 from shunter.manifests.workloads import read_workload
+from shunter.model.job import Job
 from shunter.model.resources import Node
 from shunter.model.submission import JobManifest
 from shunter.model.workloads import Workload
 
 
-class Containers:
+class ManifestPrograms:
     """Each step has a port of its own: the attempt's port, plus its place in the plan."""
 
     def __init__(self, manifest: JobManifest, launch: Launch, node: Node) -> None:
@@ -25,9 +26,12 @@ class Containers:
         self._pods = pods_of(manifest, self._workload, launch.job, lambda step: (LOOPBACK, ports[step]))
 
     def program(self, step: str, role: str, ours: Mapping[str, str]) -> ContainerProgram:
-        pod_uid = uuid.uuid5(uuid.UUID(self._job.uid), f"{self._attempt}/{step}")
-        place = Place(self._job.namespace, str(pod_uid), self._node)
+        place = Place(self._job.namespace, pod_uid(self._job, self._attempt, step), self._node)
         return program_of(self._pods[step], self._workload.pod_sets[role].container, place, ours)
+
+
+def pod_uid(job: Job, attempt: int, step: str) -> str:
+    return str(uuid.uuid5(uuid.UUID(job.uid), f"{attempt}/{step}"))
 
 
 def workload_of(manifest: JobManifest, namespace: str) -> Workload:

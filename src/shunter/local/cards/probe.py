@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from shunter.local import nvml
+from shunter.local.cards import nvml
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 _MOST_ID_BYTES = 2**26
 
 
-class Collector:
+class Gatherer:
     def __init__(self, home: Home, store: Store) -> None:
         self._home = home
         self._store = store

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from shunter.control import events
-from shunter.local import clock, nvml, owners
-from shunter.local.activity import Activity
-from shunter.local.driver import driver
+from shunter.local import clock
+from shunter.local.cards import lineage, nvml
+from shunter.local.cards.activity import Activity
+from shunter.local.cards.driver import driver
 from shunter.model.job import Job
 from shunter.model.resources import MIB, Node
 from shunter.model.status import JobStatus
@@ -50,7 +51,7 @@ class _Tenant(NamedTuple):
 
 class _Sample(NamedTuple):
     usage: nvml.Usage | str | None
-    lineages: dict[int, owners.Lineage | None]
+    lineages: dict[int, lineage.Lineage | None]
 
 
 class Watchdog:
@@ -139,19 +140,17 @@ class Watchdog:
         self._enforce(held)
 
     def _apportion(
-        self, usage: nvml.Usage, lineages: dict[int, owners.Lineage | None], tenants: list[_Tenant], last_outside: int
+        self, usage: nvml.Usage, lineages: dict[int, lineage.Lineage | None], tenants: list[_Tenant], last_outside: int
     ) -> tuple[dict[_Tenant, int], int]:
         """What each step is known to hold of the card, and what outsiders hold."""
         by_pid = usage.by_pid or {}
         held = {
-            tenant: sum(
-                by_pid[pid] for pid, lineage in lineages.items() if lineage and lineage.is_of(*tenant[:3], tenant.owner)
-            )
+            tenant: sum(by_pid[pid] for pid, each in lineages.items() if each and each.is_of(*tenant[:3], tenant.owner))
             for tenant in tenants
         }
         rest = max(0, usage.used_bytes - sum(held.values()))
         has_strangers = None in lineages.values()
-        if by_pid and owners.on_host():
+        if by_pid and lineage.on_host():
             # A stranger here has only just exited, and may have been ours.
             return held, min(rest, last_outside) if has_strangers and tenants else rest
         # Some drivers show a container its own processes, some the host's pids, and some nothing.
@@ -226,7 +225,7 @@ def _sample(devices: dict[str, nvml.Device]) -> dict[str, _Sample]:
     """Runs on the driver's thread."""
     usages = {card: nvml.read_usage(device) for card, device in devices.items()}
     pids = {card: usage.by_pid or {} if isinstance(usage, nvml.Usage) else {} for card, usage in usages.items()}
-    lineages = {pid: owners.trace_pid(pid) for pid in set[int]().union(*pids.values())}
+    lineages = {pid: lineage.trace_pid(pid) for pid in set[int]().union(*pids.values())}
     return {card: _Sample(usage, {pid: lineages[pid] for pid in pids[card]}) for card, usage in usages.items()}
 
 

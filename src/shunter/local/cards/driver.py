@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from shunter.local import nvml
-from shunter.local.nvml import Device
+from shunter.local.cards import nvml
+from shunter.local.cards.nvml import Device
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")

@@ -1,0 +1,62 @@
+"""Copies the output of several processes to one log, keeping their lines apart."""
+
+from __future__ import annotations
+
+import os
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+READ_SIZE = 1 << 16
+_LONGEST_HOLD_SECONDS = 0.5
+_OURSELVES = -1
+
+
+class Lines:
+    """If the log is `shared`, an unfinished line is held back briefly, so that another process cannot split it."""
+
+    def __init__(self, write: Callable[[bytes], None], shared: bool) -> None:
+        self._to_log, self._shared = write, shared
+        self._held: dict[int, tuple[bytes, float]] = {}
+        self._line_owner: int | None = None
+
+    def copy(self, pipe: int) -> bool | None:
+        """Copy some of what is waiting. True if there was any, None if not, and False at end of file."""
+        try:
+            data = os.read(pipe, READ_SIZE)
+        except BlockingIOError:
+            return None
+        self._take(pipe, data)
+        return bool(data)
+
+    def next_flush(self) -> float | None:
+        return min((since + _LONGEST_HOLD_SECONDS for _, since in self._held.values()), default=None)
+
+    def flush(self, everything: bool = False) -> None:
+        for pipe, (data, since) in list(self._held.items()):
+            if everything or since + _LONGEST_HOLD_SECONDS <= time.monotonic():
+                del self._held[pipe]
+                self._write(data, pipe)
+
+    def note(self, message: str) -> None:
+        self._write(os.fsencode(f"shunter: {message}\n"))
+
+    def _take(self, pipe: int, data: bytes) -> None:
+        held, since = self._held.pop(pipe, (b"", 0.0))
+        pending = held + data
+        whole = pending.rfind(b"\n") + 1
+        if not self._shared or not data or len(pending) - whole > READ_SIZE:
+            whole = len(pending)
+        self._write(pending[:whole], pipe)
+        if whole < len(pending):
+            self._held[pipe] = (pending[whole:], since if held and not whole else time.monotonic())
+
+    def _write(self, data: bytes, writer: int = _OURSELVES) -> None:
+        if not data:
+            return
+        if self._line_owner not in (None, writer):
+            data = b"\n" + data
+        self._line_owner = None if data.endswith(b"\n") else writer
+        self._to_log(data)

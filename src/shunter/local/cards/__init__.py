@@ -1,0 +1,1 @@
+"""The machine's GPUs: finding them, watching them, and telling a job of its share."""
