@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 from shunter.injob import variables
-from shunter.server.db_manager import Refused
+from shunter.model.errors import ForbiddenError
 from tests.collecting.managing import Trials, db_manager
 from tests.harness import ROOT, until
 
@@ -62,7 +62,7 @@ def test_it_reports_as_rows_come_and_outlasts_a_restart(tmp_path, monkeypatch):
 
 def test_it_gives_up_when_it_is_refused(tmp_path):
     trials = Trials(TRIAL)
-    trials.error = Refused("not your trial")
+    trials.error = ForbiddenError("not your trial")
     with db_manager(trials) as address, collecting(address, tmp_path / "metrics.csv") as collector:
         assert collector.wait() == 1
         assert "not your trial" in collector.stderr.read()

@@ -4,9 +4,9 @@ import time
 import grpc
 import pytest
 
-from shunter.model.errors import InvalidInputError, NotFoundError, UnavailableError
+from shunter.model.errors import ForbiddenError, InvalidInputError, NotFoundError, UnavailableError
 from shunter.model.trials import Point
-from shunter.server.db_manager import Client, Refused
+from shunter.server.db_manager import Client
 from shunter.server.db_manager.protocol import MESSAGES, MOST_MESSAGE_BYTES
 from tests.collecting.managing import Trials, db_manager
 
@@ -66,7 +66,7 @@ def test_health_tells_whether_a_trial_is_training(trials, address):
             client.report("", [])
 
 
-@pytest.mark.parametrize("kind", [NotFoundError, Refused, UnavailableError])
+@pytest.mark.parametrize("kind", [NotFoundError, ForbiddenError, UnavailableError])
 def test_errors_keep_their_kind(trials, address, kind):
     trials.error = kind("the cause")
     with Client(address) as client, pytest.raises(kind, match="the cause"):

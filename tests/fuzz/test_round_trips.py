@@ -15,9 +15,9 @@ from shunter.manifests import hami
 from shunter.manifests.documents import read_documents
 from shunter.manifests.fields import Field, Origin
 from shunter.manifests.objects import plain
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.problems import Report
 from shunter.manifests.processes.programs import Expander
-from shunter.manifests.queued.paths import at, with_value
 from shunter.manifests.sharing.allocation import decode_rows, encode_rows
 from shunter.manifests.sharing.registration import read_cards
 from shunter.manifests.tuning import gjson

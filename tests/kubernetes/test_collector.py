@@ -11,8 +11,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from shunter.kubernetes.collector import Sidecar
+from shunter.model.errors import ForbiddenError
 from shunter.model.study import Collector
-from shunter.server.db_manager import Client, Refused, serving
+from shunter.server.db_manager import Client, serving
 from tests.cluster.programs import free_port
 from tests.cluster.waiting import wait_until
 from tests.harness import SHUNTER
@@ -28,7 +29,7 @@ class Leader:
 
     async def is_training(self, peer, trial):
         if self.refuses:
-            raise Refused("not a pod of that trial")
+            raise ForbiddenError("not a pod of that trial")
         return self.training
 
     @contextlib.contextmanager

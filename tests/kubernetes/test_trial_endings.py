@@ -2,8 +2,8 @@
 
 import pytest
 
-from shunter.kubernetes.times import time_text
 from shunter.kubernetes.tuning.endings import GRACE_SECONDS, Ending, Vigil
+from shunter.manifests.times import time_text
 from shunter.manifests.tuning.injection import COLLECTOR
 from shunter.model.state import JobState
 from shunter.model.study import COLLECTOR_PATIENCE_SECONDS

@@ -6,11 +6,11 @@ import pytest
 import yaml
 
 from shunter.manifests.objects import read_object
+from shunter.manifests.paths import with_value
 from shunter.manifests.problems import ManifestError
 from shunter.manifests.queued import batch, pods
 from shunter.manifests.queued.admitted import merged, pinned, plan_merge, unmerged
 from shunter.manifests.queued.frameworks import TRAINING_APIS, read_frameworks
-from shunter.manifests.queued.paths import with_value
 from shunter.manifests.queued.webhook import check_new, check_update, hold_patch
 from shunter.manifests.training.kinds import TRAINING_KINDS
 from shunter.model.constraints import Toleration

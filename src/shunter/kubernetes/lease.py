@@ -14,12 +14,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from shunter.kubernetes.blocking import BlockingApi
-from shunter.kubernetes.kinds import LEASE
 from shunter.kubernetes.options import NAME, Options
 from shunter.kubernetes.problems import ApiError
-from shunter.kubernetes.times import time_text
 from shunter.manifests.kubernetes import namespace_fault
+from shunter.manifests.times import time_text
 from shunter.model.errors import InvalidInputError
+from shunter.model.kinds import LEASE
 from shunter.model.units import parse_duration
 from shunter.model.workloads import Object
 

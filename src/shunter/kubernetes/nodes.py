@@ -3,16 +3,15 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from shunter.kubernetes.times import time_of
 from shunter.manifests.sharing import registration
+from shunter.manifests.times import time_of
 from shunter.model.constraints import Taint
 from shunter.model.errors import InvalidInputError
 from shunter.model.queues import CPU, GPU, MEMORY
 from shunter.model.resources import MIB, Card, Node
 from shunter.model.units import parse_quantity
-from shunter.model.workloads import ApiKind, Object
+from shunter.model.workloads import Object
 
-NODE = ApiKind("", "v1", "Node", "nodes", namespaced=False)
 REQUESTING = "Requesting"
 _PRODUCT_LABEL, _MEMORY_LABEL = "nvidia.com/gpu.product", "nvidia.com/gpu.memory"
 _UNKNOWN_MODEL, _UNKNOWN_MIB = "GPU", 16 * 1024

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from shunter.kubernetes.api import Api
 from shunter.kubernetes.options import NAME
 from shunter.kubernetes.problems import ApiError
-from shunter.kubernetes.times import time_text
+from shunter.manifests.times import time_text
 from shunter.model.errors import ShunterError
-from shunter.model.workloads import ApiKind, Object
+from shunter.model.kinds import EVENT
+from shunter.model.workloads import Object
 
-EVENT = ApiKind("", "v1", "Event", "events")
 _MOST_WAITING = 2000
 """Warnings and the others are counted apart, so that routine news cannot push out a warning."""
 _MOST_REMEMBERED = 2000

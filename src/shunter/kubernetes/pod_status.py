@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from shunter.kubernetes.pods import has_ended
-from shunter.kubernetes.times import time_of
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
+from shunter.manifests.times import time_of
 from shunter.model.views import Reason
 from shunter.model.workloads import Object
 

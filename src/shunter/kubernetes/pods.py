@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from shunter.manifests.names import JOB_UID
-from shunter.model.workloads import ApiKind, Object
+from shunter.model.workloads import Object
 
-POD = ApiKind("", "v1", "Pod", "pods")
 Listener = Callable[[Object | None, Object | None], None]
 
 

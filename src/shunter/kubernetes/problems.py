@@ -32,6 +32,11 @@ class ApiError(UnavailableError):
         return self.status in (400, 403, 413, 422)
 
     @property
+    def changed_nothing(self) -> bool:
+        """The write was surely not made."""
+        return 400 <= self.status < 500 and self.reason != OUTCOME_UNKNOWN
+
+    @property
     def by_policy(self) -> bool:
         """A webhook or an admission policy stopped it. They choose their own status."""
         return bool(_POLICY.search(str(self)))

@@ -12,7 +12,7 @@ from shunter.kubernetes.api import Api
 from shunter.kubernetes.metadata import KUEUE_FINALIZERS, without_finalizers
 from shunter.kubernetes.problems import UNREACHABLE, ApiError
 from shunter.kubernetes.queues import QueueObjects
-from shunter.kubernetes.times import time_of, time_text
+from shunter.manifests.times import time_of, time_text
 from shunter.model.amounts import whole_units
 from shunter.model.queues import CPU, MEMORY, Catalog, StopPolicy
 from shunter.model.units import parse_quantity

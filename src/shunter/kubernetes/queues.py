@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.options import CONFIG_MAP, CONFIGURATION_KEY, KindName, Options
 from shunter.kubernetes.watches import Watch, Watches
 from shunter.manifests.problems import ManifestError
 from shunter.manifests.reading import read_manifests
 from shunter.manifests.served import QUEUE_KINDS, asked_for, read_stored_queue_object
+from shunter.model import kinds
 from shunter.model.queues import Catalog, ClusterQueue, Configuration, Namespace, QueueObject
 from shunter.model.workloads import ApiKind, Object
 

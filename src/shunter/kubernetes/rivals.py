@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from shunter.kubernetes.kinds import CLUSTER_ROLE_BINDING, DEPLOYMENT, LEASE
 from shunter.kubernetes.options import Options
-from shunter.kubernetes.times import time_of
+from shunter.manifests.times import time_of
+from shunter.model.kinds import CLUSTER_ROLE_BINDING, DEPLOYMENT, LEASE
 from shunter.model.workloads import Object
 
 if TYPE_CHECKING:

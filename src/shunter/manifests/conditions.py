@@ -1,8 +1,6 @@
-"""The conditions and the times in the status of any kind."""
+"""The conditions in the status of any kind."""
 
-from datetime import UTC, datetime
-
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
 from shunter.manifests.requests import mappings
 from shunter.model.workloads import Object
 
@@ -14,7 +12,3 @@ def conditions_in(status: object) -> dict[str, Object]:
 
 def true_conditions(manifest: Object) -> dict[str, Object]:
     return {name: each for name, each in conditions_in(manifest.get("status")).items() if each.get("status") == "True"}
-
-
-def stamp(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(int(seconds), UTC):%Y-%m-%dT%H:%M:%SZ}"

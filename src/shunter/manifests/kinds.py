@@ -10,10 +10,10 @@ from shunter.manifests.kubernetes import read_namespace
 from shunter.manifests.kueue import cluster_queue, configuration, small_kinds
 from shunter.manifests.names import AUTOSCALED
 from shunter.manifests.queued.frameworks import read_frameworks
-from shunter.manifests.queued.pods import POD
 from shunter.manifests.training.kinds import TRAINING_KINDS
 from shunter.manifests.training.trainjob import RUNTIME_KINDS
-from shunter.manifests.tuning.names import CONFIG_MAP, EXPERIMENT
+from shunter.manifests.tuning.names import EXPERIMENT
+from shunter.model.kinds import CONFIG_MAP, POD
 from shunter.model.queues import QueueObject
 
 

@@ -13,9 +13,10 @@ from shunter.manifests.objects import plain
 from shunter.manifests.problems import ManifestError, Report
 from shunter.manifests.training.trainjob import read_runtime
 from shunter.manifests.tuning.experiment import Experiment, quoted_spec, read_experiment
-from shunter.manifests.tuning.names import CONFIG_MAP, EXPERIMENT
+from shunter.manifests.tuning.names import EXPERIMENT
 from shunter.manifests.tuning.trial_template import config_map_of
 from shunter.manifests.workloads import read_workload
+from shunter.model.kinds import CONFIG_MAP
 from shunter.model.queues import QueueObject
 from shunter.model.sizes import excess, size_of
 from shunter.model.submission import JobManifest

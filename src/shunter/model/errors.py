@@ -21,7 +21,7 @@ class ConflictError(ShunterError, ValueError, RuntimeError):
 
 
 class ForbiddenError(ShunterError, RuntimeError):
-    """A shared daemon does not let this user do that."""
+    """The caller may not do that."""
 
 
 class UnavailableError(ShunterError, RuntimeError):

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from shunter.kubernetes.api import Api
-from shunter.kubernetes.kinds import CONFIG_MAP
 from shunter.kubernetes.lease import leadership
 from shunter.kubernetes.options import Options
+from shunter.model.kinds import CONFIG_MAP
 from tests.cluster.clients import Relay, config_map, in_a_loop, running, until
 from tests.cluster.harness import wait_until
 

@@ -2,7 +2,7 @@ import time
 
 from shunter.kubernetes.options import Options
 from shunter.kubernetes.rivals import Rivals
-from shunter.kubernetes.times import time_text
+from shunter.manifests.times import time_text
 from tests.cluster.clients import in_a_loop, until, watching
 from tests.kubernetes.test_rivals import binding, deployment, lease
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shunter.manifests.tuning.injection import Reach, inject
-from shunter.model.errors import UnavailableError
+from shunter.model.errors import ForbiddenError, UnavailableError
 from shunter.model.trials import Point
-from shunter.server.db_manager import Client, Refused
+from shunter.server.db_manager import Client
 from tests.cluster.control_plane import our_crds
 from tests.cluster.harness import free_port, name_of, stays, wait_until
 from tests.cluster.plane.studies import (
@@ -191,7 +191,7 @@ def test_a_metric_that_is_both_written_and_reported_counts_once(kube, kubelet, c
 
 
 def answers(client):
-    with contextlib.suppress(UnavailableError, Refused):
+    with contextlib.suppress(UnavailableError, ForbiddenError):
         return client.is_training("s-0")
 
 
@@ -206,9 +206,9 @@ def test_only_a_trials_own_pods_speak_for_it(kube, kubelet, client):
     stranger = {"apiVersion": "v1", "kind": "Pod", "metadata": {"labels": labels}, "spec": {"containers": [MAIN]}}
     kubelet.address(kube.create(stranger | {"metadata": {"name": "s-0-like", "labels": labels}}), HERE)
     for name in ("s-0", "host-0", "absent-0"):
-        with pytest.raises(Refused, match=f"127.0.0.1 is no pod of a trial '{name}'"):
+        with pytest.raises(ForbiddenError, match=f"127.0.0.1 is no pod of a trial '{name}'"):
             client.report(name, loss(0.1))
-    with pytest.raises(Refused):
+    with pytest.raises(ForbiddenError):
         client.is_training("s-0")
 
     kubelet.address(theirs, HERE)

@@ -13,11 +13,11 @@ from shunter.kubernetes.extender.usher import Usher
 from shunter.kubernetes.extender.wire import BindRequest
 from shunter.kubernetes.leader.inventory import Inventory
 from shunter.kubernetes.leader.reservation import Reservation
-from shunter.kubernetes.nodes import NODE
-from shunter.kubernetes.pods import POD, node_of
+from shunter.kubernetes.pods import node_of
 from shunter.manifests import names
 from shunter.manifests.sharing.allocation import metadata_for
 from shunter.model.errors import ConflictError, NotFoundError, UnavailableError
+from shunter.model.kinds import NODE, POD
 from shunter.model.units import format_duration
 from shunter.model.workloads import Object
 from shunter.placement.slots import Seating
@@ -96,7 +96,7 @@ class Binder:
             await self._create_binding(pod, node, ours)
         except Exception as error:
             # A bind whose answer was lost may have been made. If it was not, the room and the lock expire.
-            is_unsure = isinstance(error, ApiError) and not 400 <= error.status < 500
+            is_unsure = isinstance(error, ApiError) and not error.changed_nothing
             if not (reservation.may_be_bound and is_unsure):
                 if self._reservations.get(reservation.uid) is reservation:
                     self._reservations.drop(reservation.uid)
@@ -141,7 +141,10 @@ class Binder:
             try:
                 await self._api.request("POST", path_of(POD, namespace, name, "binding"), body=binding)
             except ApiError as error:
-                now = None if error.is_refusal else await self._api.get(POD, namespace, name)
+                try:
+                    now = None if error.is_refusal else await self._api.get(POD, namespace, name)
+                except ApiError:
+                    raise error from None  # Only the bind's own error tells whether it may have been made.
                 if not (now and now["metadata"]["uid"] == uid and node_of(now) == node):
                     raise
 

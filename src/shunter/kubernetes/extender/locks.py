@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from shunter.kubernetes.api import ApiError
 from shunter.kubernetes.driver import Surroundings
 from shunter.kubernetes.metadata import version_of
-from shunter.kubernetes.nodes import NODE
 from shunter.kubernetes.pod_status import phase_of
-from shunter.kubernetes.pods import POD, has_ended, node_of
-from shunter.kubernetes.times import time_of, time_text
+from shunter.kubernetes.pods import has_ended, node_of
 from shunter.manifests.kubernetes import namespace_fault
 from shunter.manifests.queued.common import annotation_of
 from shunter.manifests.sharing import allocation
+from shunter.manifests.times import time_of, time_text
 from shunter.model.errors import NotFoundError
+from shunter.model.kinds import NODE, POD
 from shunter.model.workloads import Object
 
 LOCK = "hami.io/mutex.lock"

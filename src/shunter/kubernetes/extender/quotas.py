@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shunter.kubernetes.watches import Watches
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
 from shunter.manifests.sharing.asks import memory_bytes
 from shunter.manifests.sharing.config import DeviceConfig
 from shunter.model.errors import InvalidInputError

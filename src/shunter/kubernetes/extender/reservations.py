@@ -10,12 +10,13 @@ from shunter.kubernetes.api import ApiError
 from shunter.kubernetes.driver import Surroundings
 from shunter.kubernetes.leader.reservation import Reservation, Step
 from shunter.kubernetes.leader.tracker import Tracker
-from shunter.kubernetes.pods import POD, has_ended, node_of
+from shunter.kubernetes.pods import has_ended, node_of
 from shunter.manifests.pods import pod_use
 from shunter.manifests.queued.common import annotation_of
 from shunter.manifests.sharing import allocation
 from shunter.manifests.sharing.asks import read_containers
 from shunter.model.errors import InvalidInputError
+from shunter.model.kinds import POD
 from shunter.model.resources import Resources
 from shunter.model.workloads import Object
 

@@ -10,8 +10,8 @@ import os
 from shunter.kubernetes.api import Api, ApiError
 from shunter.kubernetes.install.marks import part
 from shunter.kubernetes.install.scheduler import POD_NAME, POD_UID, lease_of
-from shunter.kubernetes.kinds import LEASE
 from shunter.kubernetes.retries import backoff
+from shunter.model.kinds import LEASE
 
 _HOLDER = "its operator, which is standing by"
 _FOR_EVER = 2**31 - 1

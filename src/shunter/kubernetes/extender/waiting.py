@@ -14,9 +14,10 @@ from shunter.kubernetes.driver import Surroundings
 from shunter.kubernetes.extender.usher import Usher
 from shunter.kubernetes.leader.core import Core
 from shunter.kubernetes.notices import Notices
-from shunter.kubernetes.pods import POD, has_ended, node_of
-from shunter.kubernetes.times import time_text
+from shunter.kubernetes.pods import has_ended, node_of
 from shunter.manifests import names
+from shunter.manifests.times import time_text
+from shunter.model.kinds import POD
 from shunter.model.workloads import Object
 from shunter.placement.slots import PodWant
 
@@ -119,7 +120,7 @@ class WaitingRoom:
             await self._api.patch(POD, metadata["namespace"], metadata["name"], {"metadata": patch})
         except ApiError as error:
             _log.debug("cannot wake pod %s/%s: %s", metadata["namespace"], metadata["name"], error)
-            waiter.nudged = 400 <= error.status < 500
+            waiter.nudged = error.changed_nothing and error.status != 429  # Then another try would fare no better.
 
     def _pod_changed(self, old: Object | None, new: Object | None) -> None:
         if self._waiters and (new is None or node_of(new) or has_ended(new)):

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from cryptography import x509
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.blocking import BlockingApi
 from shunter.kubernetes.calls import path_of
 from shunter.kubernetes.install import db_manager, stanza
@@ -22,7 +21,7 @@ from shunter.kubernetes.install.registration import account_of
 from shunter.kubernetes.install.rights import READ, Rule, allow, cluster_rules, own_namespace_rules
 from shunter.kubernetes.install.scope import Scope
 from shunter.kubernetes.install.survey import installed_options, leader_of, running_rivals
-from shunter.kubernetes.nodes import NODE, registration_fault
+from shunter.kubernetes.nodes import registration_fault
 from shunter.kubernetes.options import NAME, KindName, Options
 from shunter.kubernetes.problems import ApiError, one_line
 from shunter.kubernetes.rivals import HAMI, WORK_OF
@@ -34,8 +33,10 @@ from shunter.manifests.sharing.registration import REGISTER
 from shunter.manifests.training.trainjob import read_runtime
 from shunter.manifests.training.trainjob.names import CLUSTER_RUNTIME
 from shunter.manifests.tuning.names import EXPERIMENT
+from shunter.model import kinds
 from shunter.model.errors import InvalidInputError, ShunterError
 from shunter.model.findings import Finding
+from shunter.model.kinds import NODE
 from shunter.model.units import format_duration, name_some, plural
 from shunter.model.workloads import ApiKind, Object
 

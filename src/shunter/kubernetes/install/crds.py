@@ -9,8 +9,8 @@ from typing import Any
 from msgspec import Struct
 
 from shunter.kubernetes.install.marks import metadata
-from shunter.kubernetes.kinds import CRD
 from shunter.kubernetes.options import Options
+from shunter.model.kinds import CRD
 from shunter.model.workloads import ApiKind, Object
 
 KUBEFLOW, TRAINER, KUEUE = GROUPS = "kubeflow.org", "trainer.kubeflow.org", "kueue.x-k8s.io"

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.install.marks import is_ours, part
 from shunter.kubernetes.options import Options
+from shunter.model import kinds
 from shunter.model.findings import Finding
 from shunter.model.workloads import Object
 

@@ -5,12 +5,12 @@ import argparse
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.install import db_manager, scheduler
 from shunter.kubernetes.install.endpoint import SERVICE_PORT
 from shunter.kubernetes.install.marks import PART_OF, part
 from shunter.kubernetes.options import NAME, KindName, Options, flags_of, split_address
 from shunter.manifests.names import CONTAINER
+from shunter.model import kinds
 from shunter.model.errors import InvalidInputError
 from shunter.model.workloads import Object
 

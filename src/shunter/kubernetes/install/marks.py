@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shunter.kubernetes.kinds import CRD
 from shunter.kubernetes.options import NAME
+from shunter.model.kinds import CRD
 from shunter.model.workloads import ApiKind, Object
 
 PART_OF = "app.kubernetes.io/part-of"

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from shunter import __version__
-from shunter.kubernetes import kinds
 from shunter.kubernetes.install import db_manager, scheduler
 from shunter.kubernetes.install.crds import KUBEFLOW, TRAINER, crd, definitions
 from shunter.kubernetes.install.deployment import Running, operator_parts
@@ -13,6 +12,7 @@ from shunter.kubernetes.install.marks import is_ours, part
 from shunter.kubernetes.install.registration import account_of, configurations
 from shunter.kubernetes.install.rights import EVERYONE, Rule, granted, operator_roles, user_roles
 from shunter.kubernetes.options import NAME, KindName, Options
+from shunter.model import kinds
 from shunter.model.workloads import ApiKind, Object
 
 if TYPE_CHECKING:

@@ -7,17 +7,17 @@ every request that has nothing to be judged.
 import json
 from collections.abc import Iterable
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.install.crds import KUEUE
 from shunter.kubernetes.install.endpoint import GPU_PODS, MUTATE, TRIAL_PODS, VALIDATE, client_config
 from shunter.kubernetes.install.marks import part
 from shunter.kubernetes.install.scope import Scope
 from shunter.kubernetes.options import CONFIG_MAP, FIELD_MANAGER, NAME, Options
-from shunter.kubernetes.pods import POD
 from shunter.kubernetes.sharing import terms_of
 from shunter.manifests.names import QUEUE, RECORD
 from shunter.manifests.sharing.config import DeviceConfig
 from shunter.manifests.sharing.terms import OPT_OUT
+from shunter.model import kinds
+from shunter.model.kinds import POD
 from shunter.model.workloads import ApiKind, Object
 
 _ACCOUNT_PREFIX = "system:serviceaccount:"

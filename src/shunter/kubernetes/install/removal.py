@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.blocking import BlockingApi
 from shunter.kubernetes.calls import PatchStyle
 from shunter.kubernetes.install import db_manager, stanza
@@ -15,16 +14,17 @@ from shunter.kubernetes.install.parts import SDK_NAMESPACE
 from shunter.kubernetes.install.survey import installed_options, leader_of, running_rivals
 from shunter.kubernetes.metadata import KUEUE_FINALIZERS
 from shunter.kubernetes.options import NAME, KindName, Options
-from shunter.kubernetes.pods import POD
 from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.record import NewerRecordError, read_record
 from shunter.kubernetes.rivals import KUEUE
 from shunter.manifests.names import GATE, QUEUE
+from shunter.manifests.paths import at, json_patch, with_value
 from shunter.manifests.queued.common import GATES
 from shunter.manifests.queued.frameworks import Framework, read_frameworks
-from shunter.manifests.queued.paths import at, json_patch, with_value
 from shunter.manifests.tuning.names import EXPERIMENT
+from shunter.model import kinds
 from shunter.model.errors import UnavailableError
+from shunter.model.kinds import POD
 from shunter.model.units import name_some, plural
 from shunter.model.workloads import ApiKind, Object
 

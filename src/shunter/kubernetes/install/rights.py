@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from shunter.frameworks.runtimes import RUNTIMES
-from shunter.kubernetes import kinds
 from shunter.kubernetes.install import db_manager
 from shunter.kubernetes.install.crds import DEFINITIONS, KUEUE, TRAINER
 from shunter.kubernetes.install.endpoint import CERTIFICATE_SECRET
@@ -13,6 +12,7 @@ from shunter.kubernetes.install.scope import Scope
 from shunter.kubernetes.install.stanza import KUEUE_CRDS
 from shunter.kubernetes.options import CONFIG_MAP, NAME, KindName, Options
 from shunter.kubernetes.rivals import LEASE_NAMES
+from shunter.model import kinds
 from shunter.model.workloads import ApiKind, Object
 
 _RBAC = kinds.ROLE.group

@@ -3,11 +3,11 @@
 import hashlib
 import math
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.install.marks import part
 from shunter.kubernetes.install.printing import as_yaml
 from shunter.kubernetes.options import NAME, Options, split_address
 from shunter.kubernetes.sharing import terms_of
+from shunter.model import kinds
 from shunter.model.workloads import Object
 
 SCHEDULER_NAME = "hami-scheduler"

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from shunter.kubernetes.install.crds import KUEUE, TRAINER, definitions
 from shunter.kubernetes.options import Options
-from shunter.kubernetes.pods import POD
 from shunter.manifests.queued.frameworks import Framework, read_frameworks
+from shunter.model.kinds import POD
 from shunter.model.workloads import ApiKind
 
 

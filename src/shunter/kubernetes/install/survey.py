@@ -2,11 +2,11 @@
 
 import time
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.blocking import BlockingApi
 from shunter.kubernetes.install.deployment import options_of
 from shunter.kubernetes.options import NAME, Options
 from shunter.kubernetes.rivals import LEASE_NAMES, find_rivals, lease_expiry
+from shunter.model import kinds
 from shunter.model.workloads import Object
 
 

@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 
 from shunter.kubernetes.api import Api, ApiError
-from shunter.kubernetes.nodes import NODE, REQUESTING, handshake_at, is_lost, read_node, registration_fault
+from shunter.kubernetes.nodes import REQUESTING, handshake_at, is_lost, read_node, registration_fault
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.options import Options
 from shunter.kubernetes.watches import Watches
 from shunter.manifests.queued.common import annotation_of
 from shunter.manifests.sharing.config import DeviceConfig
 from shunter.manifests.sharing.registration import HANDSHAKE, REGISTER
+from shunter.model.kinds import NODE
 from shunter.model.resources import Node
 from shunter.model.workloads import Object
 

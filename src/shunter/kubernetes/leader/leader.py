@@ -24,7 +24,7 @@ from shunter.kubernetes.leader.tracker import Tracker, Wiring
 from shunter.kubernetes.leader.writer import Writer
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.options import Options
-from shunter.kubernetes.pods import POD, Pods
+from shunter.kubernetes.pods import Pods
 from shunter.kubernetes.queue_status import QueueStatuses
 from shunter.kubernetes.queues import QueueObjects
 from shunter.kubernetes.rivals import HAMI, KUEUE, Rivals
@@ -36,6 +36,7 @@ from shunter.kubernetes.workqueue import WorkQueue
 from shunter.manifests.names import QUEUE
 from shunter.model.constraints import Policy
 from shunter.model.job import TRAIN_JOB
+from shunter.model.kinds import POD
 from shunter.model.queues import Defaults
 from shunter.model.workloads import Object
 from shunter.telemetry.gauges import Snapshot

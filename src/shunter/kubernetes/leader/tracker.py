@@ -21,10 +21,11 @@ from shunter.kubernetes.leader.core import Core
 from shunter.kubernetes.leader.occupancy import Occupancy
 from shunter.kubernetes.metadata import version_of
 from shunter.kubernetes.notices import Notices
-from shunter.kubernetes.pods import POD, Pods, owners_of
+from shunter.kubernetes.pods import Pods, owners_of
 from shunter.kubernetes.record import FORMAT, JobRecord, NewerRecordError, annotations_of, read_record
 from shunter.manifests import names
 from shunter.model.errors import ShunterError
+from shunter.model.kinds import POD
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus
 from shunter.model.transitions import Intent

@@ -7,9 +7,9 @@ from shunter.kubernetes.driver import Key, Surroundings
 from shunter.kubernetes.pods import owners_of
 from shunter.kubernetes.record import uid_of
 from shunter.manifests.names import QUEUE
+from shunter.manifests.paths import at
 from shunter.manifests.queued.common import EXEMPT_NAMESPACE, annotation_of, is_gated, job_owner
 from shunter.manifests.queued.frameworks import TRAINING_APIS, Framework
-from shunter.manifests.queued.paths import at
 from shunter.model.workloads import Object
 
 _KUEUE_WORKLOAD = "kueue.x-k8s.io/workload"

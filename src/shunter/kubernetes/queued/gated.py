@@ -11,13 +11,14 @@ from shunter.kubernetes import pod_status
 from shunter.kubernetes.api import ApiError
 from shunter.kubernetes.driver import Key, Surroundings, Tracked
 from shunter.kubernetes.metadata import KUEUE_FINALIZERS, version_of
-from shunter.kubernetes.pods import POD, has_ended, node_of
+from shunter.kubernetes.pods import has_ended, node_of
 from shunter.kubernetes.queued.family import Family
 from shunter.kubernetes.queued.groups import Group, is_ending
 from shunter.kubernetes.queued.seats import Seats
 from shunter.kubernetes.queued.writes import Pace, annotated, change, released, remove
 from shunter.kubernetes.record import KEEPERS, read_record
 from shunter.manifests import names
+from shunter.manifests.paths import with_value
 from shunter.manifests.queued.admitted import additions_for
 from shunter.manifests.queued.common import (
     NotQueuedError,
@@ -27,9 +28,9 @@ from shunter.manifests.queued.common import (
     job_owner,
     label_of,
 )
-from shunter.manifests.queued.paths import with_value
 from shunter.manifests.queued.pods import RETRIABLE, SERVING, can_stand_in, group_of, read_group
 from shunter.model.errors import ShunterError
+from shunter.model.kinds import POD
 from shunter.model.status import JobStatus
 from shunter.model.transitions import Failure, FailureKind
 from shunter.model.views import Reason

@@ -9,14 +9,14 @@ import msgspec
 from shunter.control import events
 from shunter.kubernetes import pod_status
 from shunter.kubernetes.driver import Key, Surroundings, Tracked
-from shunter.kubernetes.pods import POD, node_of
+from shunter.kubernetes.pods import node_of
 from shunter.kubernetes.queued.family import Family
 from shunter.kubernetes.queued.seats import Seats
 from shunter.kubernetes.queued.writes import Pace, annotated, change, released, remove
 from shunter.kubernetes.record import read_record, uid_of
-from shunter.kubernetes.times import time_of
 from shunter.manifests import names
 from shunter.manifests.objects import read_object
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.pods import pod_use
 from shunter.manifests.queued import batch
 from shunter.manifests.queued.admitted import Merge, merged, plan_merge, unmerged
@@ -29,7 +29,8 @@ from shunter.manifests.queued.common import (
     label_of,
 )
 from shunter.manifests.queued.framework import End, Framework
-from shunter.manifests.queued.paths import at, with_value
+from shunter.manifests.times import time_of
+from shunter.model.kinds import POD
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus
 from shunter.model.transitions import Failure, FailureKind

@@ -5,12 +5,12 @@ import time
 from shunter.kubernetes.api import Api, ApiError
 from shunter.kubernetes.driver import Tracked
 from shunter.kubernetes.pod_status import is_leaving
-from shunter.kubernetes.pods import POD
 from shunter.manifests import names
+from shunter.manifests.paths import escaped, json_patch, with_value
 from shunter.manifests.queued.admitted import pinned
 from shunter.manifests.queued.common import annotation_of, label_of
-from shunter.manifests.queued.paths import escaped, json_patch, with_value
 from shunter.manifests.queued.pods import without_gates
+from shunter.model.kinds import POD
 from shunter.model.status import JobStatus
 from shunter.model.workloads import ApiKind, Object
 

@@ -4,10 +4,9 @@ import time
 
 from shunter.control.outcome import has_failed_for_good
 from shunter.kubernetes.driver import Surroundings, Tracked
-from shunter.kubernetes.pods import POD, has_ended
+from shunter.kubernetes.pods import has_ended
 from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.record import annotations_of
-from shunter.kubernetes.times import time_of
 from shunter.kubernetes.training import podgroups, stopping
 from shunter.kubernetes.training.attempt import (
     Attempt,
@@ -24,10 +23,12 @@ from shunter.kubernetes.training.launching import dressed, make_pod, may_be_made
 from shunter.kubernetes.training.observing import PIN_PATIENCE_SECONDS, REPLACED, is_disrupted, is_elastic, may_replace
 from shunter.kubernetes.tuning.owners import trial_of
 from shunter.manifests import names
+from shunter.manifests.times import time_of
 from shunter.manifests.training.kind import Companion, Rendered, Setting, TrainingKind
 from shunter.manifests.tuning.names import EXPERIMENT
 from shunter.model.errors import ShunterError
 from shunter.model.job import Job
+from shunter.model.kinds import POD
 from shunter.model.state import JobState, StepState
 from shunter.model.status import JobStatus
 from shunter.model.transitions import Failure, FailureKind, Intent

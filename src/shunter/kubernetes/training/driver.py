@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from shunter.control import events
 from shunter.kubernetes.driver import Driver, Key, Surroundings, Tracked
-from shunter.kubernetes.kinds import SERVICE
 from shunter.kubernetes.pods import has_ended, node_of
 from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.record import uid_of
@@ -19,11 +18,12 @@ from shunter.kubernetes.training.observing import Observation
 from shunter.kubernetes.watches import OnChange, Watch
 from shunter.manifests import names
 from shunter.manifests.objects import read_object
-from shunter.manifests.queued.paths import at, with_value
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.training.kind import TrainingKind
 from shunter.manifests.training.kinds import TRAINING_KINDS
 from shunter.manifests.training.trainjob import RUNTIME_KINDS, TRAIN_JOB_KIND
 from shunter.model.errors import ConflictError
+from shunter.model.kinds import SERVICE
 from shunter.model.status import JobStatus
 from shunter.model.views import Reason
 from shunter.model.workloads import ApiKind, Object, Workload

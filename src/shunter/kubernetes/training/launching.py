@@ -3,7 +3,6 @@
 import time
 
 from shunter.kubernetes.driver import Surroundings, Tracked
-from shunter.kubernetes.pods import POD
 from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.training import podgroups
 from shunter.kubernetes.training.attempt import Attempt, is_owned, place_of
@@ -11,6 +10,7 @@ from shunter.kubernetes.training.companions import NameTakenError, as_child
 from shunter.manifests import names
 from shunter.manifests.queued.admitted import additions_for, pinned
 from shunter.manifests.tuning.injection import Reach, inject
+from shunter.model.kinds import POD
 from shunter.model.resources import Assignment
 from shunter.model.status import JobStatus
 from shunter.model.workloads import Object, PodSet
@@ -64,7 +64,7 @@ async def make_pod(
     try:
         await around.api.create(POD, pod)
     except ApiError as error:
-        if 400 <= error.status < 500:
+        if error.changed_nothing:
             del attempt.made[step]
         if error.reason != "AlreadyExists":
             raise

@@ -6,11 +6,11 @@ from shunter.control import events
 from shunter.kubernetes.driver import Tracked, stranded
 from shunter.kubernetes.pod_status import ORDINARY_WAITS, condition_of
 from shunter.kubernetes.pods import has_ended, node_of
-from shunter.kubernetes.times import time_of
 from shunter.kubernetes.training.attempt import Attempt
 from shunter.kubernetes.training.stopping import is_given_up
 from shunter.manifests import names
 from shunter.manifests.queued.admitted import pin_of
+from shunter.manifests.times import time_of
 from shunter.model.state import StepState
 from shunter.model.transitions import Failure, FailureKind
 from shunter.model.views import Reason

@@ -5,7 +5,7 @@ from collections import Counter
 from shunter.kubernetes.driver import Tracked
 from shunter.kubernetes.options import VOLCANO_POD_GROUP, Options
 from shunter.kubernetes.record import annotations_of
-from shunter.manifests.queued.paths import with_value
+from shunter.manifests.paths import with_value
 from shunter.manifests.training.kind import Companion
 from shunter.model.job import Job, Role
 from shunter.model.queues import GPU

@@ -1,10 +1,11 @@
 """Ends pods."""
 
 from shunter.kubernetes.api import Api
-from shunter.kubernetes.pods import POD, has_ended
+from shunter.kubernetes.pods import has_ended
 from shunter.kubernetes.problems import ApiError
-from shunter.kubernetes.times import time_of
 from shunter.kubernetes.training.attempt import Attempt
+from shunter.manifests.times import time_of
+from shunter.model.kinds import POD
 from shunter.model.workloads import Object
 
 HALT, DELETE, KILL = "halt", "delete", "kill"

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable
 from shunter.kubernetes.pod_status import ended_at
 from shunter.kubernetes.pods import Pods, has_ended
 from shunter.kubernetes.tuning.live_trial import LiveTrial
-from shunter.model.errors import UnavailableError
+from shunter.model.errors import ForbiddenError, UnavailableError
 from shunter.model.trials import Point
 from shunter.model.workloads import Object
-from shunter.server.db_manager import Refused
 
 _CACHE_SECONDS = 10
 """A container may run for a while before its kubelet has told the API server its address."""
@@ -42,7 +41,7 @@ class Callers:
                 if any(self._is_at(pod, peer) for pod in trial.pods.values()):
                     return trial
             if not (self._is_loading() or any(map(_may_gain_an_address, trials))):
-                raise Refused(
+                raise ForbiddenError(
                     f"only a running trial's own pods may speak for it, and {peer} is no pod of a trial {name!r} "
                     "(nor is a pod with hostNetwork, which shares its address)"
                 )

@@ -5,11 +5,11 @@ from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.tuning.job_kinds import StalledError
 from shunter.kubernetes.tuning.owners import is_owned_by, reference_to
 from shunter.manifests.tuning.names import EXPERIMENT_LABEL, claim_name
+from shunter.model.kinds import VOLUME_CLAIM
 from shunter.model.study import Study
-from shunter.model.workloads import ApiKind, Object
+from shunter.model.workloads import Object
 from shunter.tuning.settings import hands_over_checkpoints
 
-_CLAIM = ApiKind("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 _SIZE = "1Gi"
 """Katib's default. For another size or class, users make the claim themselves."""
 
@@ -24,7 +24,7 @@ async def provide_claim(api: Api, experiment: Object, study: Study) -> None:
         "spec": {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": _SIZE}}},
     }
     try:
-        there = await api.get(_CLAIM, study.namespace, name) or await api.create(_CLAIM, claim)
+        there = await api.get(VOLUME_CLAIM, study.namespace, name) or await api.create(VOLUME_CLAIM, claim)
     except ApiError as error:
         raise StalledError("NoClaim", f"cannot provide the claim {name} for its checkpoints: {error}") from None
     had_an_experiment = any(each["kind"] == "Experiment" for each in there["metadata"].get("ownerReferences") or ())

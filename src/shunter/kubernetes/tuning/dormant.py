@@ -7,7 +7,7 @@ from shunter.kubernetes.metadata import KATIB_FINALIZERS, without_finalizers
 from shunter.kubernetes.notices import Notices
 from shunter.kubernetes.tuning.live_study import is_cancelled, new_extension
 from shunter.kubernetes.tuning.statuses import Memo, read_memo, with_memo, with_stall
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
 from shunter.manifests.tuning.names import EXPERIMENT
 from shunter.manifests.tuning.objects import experiment_status, listed_view, read_standing, read_study_status
 from shunter.manifests.tuning.study import study_in

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from shunter.kubernetes.pod_status import condition_of, is_leaving
 from shunter.kubernetes.pods import has_ended
-from shunter.kubernetes.times import time_of
 from shunter.kubernetes.tuning.containers import exit_of, has_started, status_of
+from shunter.manifests.times import time_of
 from shunter.manifests.tuning.injection import collector_of
 from shunter.model.state import JobState
 from shunter.model.study import COLLECTOR_PATIENCE_SECONDS

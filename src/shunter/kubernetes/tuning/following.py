@@ -8,11 +8,11 @@ from contextlib import aclosing, suppress
 
 from shunter.kubernetes import calls
 from shunter.kubernetes.api import Api
-from shunter.kubernetes.pods import POD
 from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.retries import backoff
 from shunter.kubernetes.tuning import containers
 from shunter.kubernetes.tuning.log_points import Batch, LogPoints
+from shunter.model.kinds import POD
 from shunter.model.study import COLLECTOR_PATIENCE_SECONDS
 from shunter.model.workloads import Object
 

@@ -12,14 +12,15 @@ from shunter.kubernetes.options import Options
 from shunter.kubernetes.tuning.job_kinds import StalledError
 from shunter.kubernetes.tuning.owners import is_owned_by
 from shunter.manifests.objects import read_object
+from shunter.manifests.paths import at
 from shunter.manifests.queued.common import for_reading, label_of
-from shunter.manifests.queued.paths import at
 from shunter.manifests.tuning import names
 from shunter.manifests.tuning.experiment import Experiment, read_experiment
 from shunter.manifests.tuning.objects import read_trials
 from shunter.manifests.tuning.study import COUNTS
 from shunter.manifests.tuning.trial_template import config_map_of
 from shunter.model.errors import InvalidInputError
+from shunter.model.kinds import CONFIG_MAP
 from shunter.model.optional import needs_extra
 from shunter.model.study import Study
 from shunter.model.trials import Trial
@@ -55,7 +56,7 @@ async def fetch_template(api: Api, manifest: Object) -> str | None:
         return None
     namespace, name, key = source
     try:
-        found = await api.get(names.CONFIG_MAP, namespace, name)
+        found = await api.get(CONFIG_MAP, namespace, name)
     except InvalidInputError:
         return None  # The reader names the field.
     is_shared = found and label_of(found, names.COMPONENT_LABEL) == names.TRIAL_TEMPLATES

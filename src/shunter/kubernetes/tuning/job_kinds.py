@@ -8,7 +8,7 @@ from shunter.kubernetes.driver import Driver, Key, Tracked
 from shunter.kubernetes.install.scope import Scope
 from shunter.kubernetes.leader.tracker import Tracker
 from shunter.kubernetes.options import KindName, Options
-from shunter.kubernetes.pods import POD, has_ended
+from shunter.kubernetes.pods import has_ended
 from shunter.kubernetes.record import uid_of
 from shunter.kubernetes.watches import OnChange, Watch, Watches
 from shunter.manifests.names import QUEUE
@@ -16,6 +16,7 @@ from shunter.manifests.queued.common import label_of
 from shunter.manifests.queued.frameworks import TRAINING_APIS, Framework
 from shunter.manifests.tuning.names import EXPERIMENT_LABEL
 from shunter.model.errors import ShunterError
+from shunter.model.kinds import POD
 from shunter.model.views import Reason
 from shunter.model.workloads import ApiKind, Object
 

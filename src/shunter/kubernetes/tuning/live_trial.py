@@ -10,7 +10,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from shunter.kubernetes.pod_status import describe_failure, exit_code_of, is_leaving, is_live
-from shunter.kubernetes.pods import POD, has_ended
+from shunter.kubernetes.pods import has_ended
 from shunter.kubernetes.tuning import containers
 from shunter.kubernetes.tuning.cursor import Cursor
 from shunter.kubernetes.tuning.endings import GRACE_SECONDS, Ending, Vigil
@@ -23,6 +23,7 @@ from shunter.kubernetes.tuning.trial_store import TrialStore
 from shunter.manifests.tuning.injection import is_injected, is_primary
 from shunter.manifests.tuning.template import TrialTemplate, render
 from shunter.model.errors import InvalidInputError, NotFoundError
+from shunter.model.kinds import POD
 from shunter.model.state import JobState
 from shunter.model.study import COLLECTOR_PATIENCE_SECONDS
 from shunter.model.trials import Point, Trial, TrialState

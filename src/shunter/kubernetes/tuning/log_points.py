@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from shunter.collecting.lines import LineReader
 from shunter.kubernetes.log_format import STAMP, Unmarker
-from shunter.kubernetes.times import time_of, time_text
 from shunter.kubernetes.tuning.cursor import Place
+from shunter.manifests.times import time_of, time_text
 from shunter.model.study import Study
 from shunter.model.trials import Point
 from shunter.model.views import MetricPoint, Reported

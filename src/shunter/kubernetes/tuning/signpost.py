@@ -3,11 +3,11 @@
 import asyncio
 import logging
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.api import Api
 from shunter.kubernetes.install.db_manager import SERVICE
 from shunter.kubernetes.options import NAME
 from shunter.kubernetes.problems import ApiError
+from shunter.model import kinds
 from shunter.model.workloads import Object
 
 _ROUND_SECONDS = 30

@@ -5,7 +5,7 @@ import time
 from msgspec import Struct, json
 
 from shunter.manifests.conditions import conditions_in
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
 from shunter.manifests.tuning import statuses
 from shunter.manifests.tuning.names import STALLED
 from shunter.model.views import Reason

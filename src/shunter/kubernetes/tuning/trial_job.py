@@ -2,7 +2,6 @@
 
 from shunter.kubernetes.api import Api
 from shunter.kubernetes.metadata import version_of
-from shunter.kubernetes.pods import POD
 from shunter.kubernetes.problems import OUTCOME_UNKNOWN, ApiError
 from shunter.kubernetes.record import annotations_of
 from shunter.kubernetes.tuning.cursor import Cursor
@@ -10,12 +9,13 @@ from shunter.kubernetes.tuning.endings import Ending
 from shunter.kubernetes.tuning.job_kinds import JobKind, JobKinds, StalledError
 from shunter.kubernetes.tuning.owners import is_owned_by, is_trial, reference_to
 from shunter.manifests import names
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.queued.common import is_gated, label_of
-from shunter.manifests.queued.paths import at, with_value
 from shunter.manifests.tuning import gjson
 from shunter.manifests.tuning.template import TrialTemplate
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import TraceContext
+from shunter.model.kinds import POD
 from shunter.model.state import JobState
 from shunter.model.views import Reason
 from shunter.model.workloads import Object

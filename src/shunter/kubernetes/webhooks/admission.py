@@ -6,12 +6,10 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.api import Api
 from shunter.kubernetes.install.crds import KUEUE, TRAINER
 from shunter.kubernetes.install.scope import Scope
 from shunter.kubernetes.options import CONFIGURATION_KEY, Options
-from shunter.kubernetes.pods import POD
 from shunter.kubernetes.queues import read_configuration
 from shunter.kubernetes.rivals import KUEUE as KUEUE_RIVAL
 from shunter.kubernetes.rivals import Rivals
@@ -19,18 +17,20 @@ from shunter.kubernetes.webhooks import experiments, guards
 from shunter.kubernetes.webhooks.experiments import NewExperiments, Reader
 from shunter.kubernetes.webhooks.reviews import Request, Verdict
 from shunter.manifests.objects import read_object
+from shunter.manifests.paths import at, json_patch
 from shunter.manifests.pods import pod_use
 from shunter.manifests.problems import ManifestError
 from shunter.manifests.queued import webhook as queued
 from shunter.manifests.queued.common import for_reading, is_gated
 from shunter.manifests.queued.framework import Framework
-from shunter.manifests.queued.paths import at, json_patch
 from shunter.manifests.served import read_queue_object
 from shunter.manifests.training import trainjob
 from shunter.manifests.training.kinds import TRAINING_KINDS
 from shunter.manifests.tuning.names import EXPERIMENT
+from shunter.model import kinds
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import Job
+from shunter.model.kinds import POD
 from shunter.model.resources import Resources
 from shunter.model.workloads import ApiKind, Object
 

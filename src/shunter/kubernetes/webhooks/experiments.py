@@ -9,8 +9,8 @@ from shunter.kubernetes.tuning.intake import check_means, fetch_template
 from shunter.kubernetes.tuning.job_kinds import StalledError, enabled_kind
 from shunter.manifests.fields import Field
 from shunter.manifests.objects import read_leniently, read_object
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.queued.common import for_reading
-from shunter.manifests.queued.paths import at, with_value
 from shunter.manifests.tuning.experiment import Experiment, check_change, quoted_spec, read_experiment
 from shunter.manifests.tuning.injection import Reach, check_reach
 from shunter.manifests.tuning.samples import read_without_runtime

@@ -1,15 +1,15 @@
 """The verdict on a new pod that may ask for cards. One that does is sent to the scheduler that shares them."""
 
 from shunter.kubernetes.extender.quotas import Quotas
-from shunter.kubernetes.nodes import NODE
 from shunter.kubernetes.rivals import HAMI, Rivals
 from shunter.kubernetes.watches import Watches
 from shunter.kubernetes.webhooks.reviews import Request, Verdict
+from shunter.manifests.paths import json_patch
 from shunter.manifests.queued.common import annotation_of
-from shunter.manifests.queued.paths import json_patch
 from shunter.manifests.sharing.asks import read_containers
 from shunter.manifests.sharing.registration import REGISTER
 from shunter.manifests.sharing.terms import Terms
+from shunter.model.kinds import NODE
 from shunter.model.resources import ALL_CORES
 from shunter.model.workloads import Object
 from shunter.placement.slots import Container, Slot, peak

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from shunter.kubernetes.record import NewerRecordError, annotations_of, read_record
 from shunter.manifests.names import QUEUE, RECORD
+from shunter.manifests.paths import json_patch, with_value
 from shunter.manifests.queued.common import label_of
-from shunter.manifests.queued.paths import json_patch, with_value
 from shunter.model.resources import Resources
 from shunter.model.workloads import Object
 

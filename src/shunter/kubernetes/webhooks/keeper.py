@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from shunter.kubernetes import kinds
 from shunter.kubernetes.api import Api, ApiError
 from shunter.kubernetes.discovery import Discovery
 from shunter.kubernetes.install import stanza
@@ -24,6 +23,7 @@ from shunter.kubernetes.retries import backoff
 from shunter.kubernetes.rivals import KUEUE, Rivals
 from shunter.kubernetes.watches import Watch, Watches
 from shunter.kubernetes.webhooks.certificates import Certificates, read_certificates, renewed
+from shunter.model import kinds
 from shunter.model.workloads import ApiKind, Object
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"

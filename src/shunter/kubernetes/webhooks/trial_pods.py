@@ -7,7 +7,7 @@ from shunter.kubernetes.options import Options
 from shunter.kubernetes.rivals import Rivals
 from shunter.kubernetes.tuning.owners import trial_of
 from shunter.kubernetes.webhooks.reviews import Request, Verdict
-from shunter.manifests.queued.paths import json_patch, with_value
+from shunter.manifests.paths import json_patch, with_value
 from shunter.manifests.tuning.injection import Reach, inject
 from shunter.manifests.tuning.names import EXPERIMENT
 

@@ -3,10 +3,10 @@
 from msgspec import Struct, to_builtins
 
 from shunter.manifests import names
+from shunter.manifests.paths import Path, at, with_value
 from shunter.manifests.queued import batch
 from shunter.manifests.queued.common import is_gated
 from shunter.manifests.queued.framework import Framework
-from shunter.manifests.queued.paths import Path, at, with_value
 from shunter.model.constraints import NODE_NAME_FIELD
 from shunter.model.job import Job
 from shunter.model.queues import Catalog

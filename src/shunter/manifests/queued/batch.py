@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from shunter.manifests.conditions import true_conditions
 from shunter.manifests.fields import Field
+from shunter.manifests.paths import at
 from shunter.manifests.queued.common import count_in
-from shunter.manifests.queued.paths import at
 from shunter.model.job import Role
 from shunter.model.workloads import ApiKind, Object
 

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from shunter.manifests import names
 from shunter.manifests.fields import Field
 from shunter.manifests.jobs import read_job
+from shunter.manifests.paths import at
 from shunter.manifests.pods import grace_seconds
 from shunter.manifests.problems import clip
-from shunter.manifests.queued.paths import at
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import Role
 from shunter.model.workloads import ApiKind, Object, PodSet, Workload

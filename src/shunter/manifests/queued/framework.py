@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from shunter.manifests.fields import Field
 from shunter.manifests.objects import node_of, plain
+from shunter.manifests.paths import Path, Test, at, field_at
 from shunter.manifests.pods import read_pod_set
 from shunter.manifests.queued import batch
 from shunter.manifests.queued.common import workload_of
-from shunter.manifests.queued.paths import Path, Test, at, field_at
 from shunter.model.job import Role
 from shunter.model.workloads import ApiKind, Object, PodSet, Workload
 

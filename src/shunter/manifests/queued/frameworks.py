@@ -7,10 +7,10 @@ from importlib.resources import files
 
 from shunter.manifests.documents import read_documents
 from shunter.manifests.fields import Field, Origin
+from shunter.manifests.paths import Path, Test
 from shunter.manifests.problems import Report
 from shunter.manifests.queued.batch import JOB
 from shunter.manifests.queued.framework import Ending, Factor, Framework, PodsRule
-from shunter.manifests.queued.paths import Path, Test
 from shunter.model.text import decode_text
 from shunter.model.workloads import ApiKind
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from shunter.manifests.fields import Field
 from shunter.manifests.names import QUEUE
 from shunter.manifests.objects import read_object
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.pods import read_pod_set
 from shunter.manifests.queued.common import (
     GATES,
@@ -21,13 +22,12 @@ from shunter.manifests.queued.common import (
     label_of,
     workload_of,
 )
-from shunter.manifests.queued.paths import at, with_value
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import DEFAULT_NAMESPACE, MOST_REPLICAS, Role
+from shunter.model.kinds import POD
 from shunter.model.units import plural
-from shunter.model.workloads import ApiKind, Object, PodSet, Workload
+from shunter.model.workloads import Object, PodSet, Workload
 
-POD = ApiKind("", "v1", "Pod", "pods")
 GROUP_NAME = "kueue.x-k8s.io/pod-group-name"
 GROUP_COUNT = "kueue.x-k8s.io/pod-group-total-count"
 RETRIABLE = "kueue.x-k8s.io/retriable-in-group"

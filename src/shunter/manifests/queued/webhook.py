@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from shunter.manifests import names
 from shunter.manifests.objects import read_object
+from shunter.manifests.paths import at, json_patch, with_value
 from shunter.manifests.problems import ManifestError
 from shunter.manifests.queued import pods
 from shunter.manifests.queued.common import (
@@ -16,7 +17,6 @@ from shunter.manifests.queued.common import (
     label_of,
 )
 from shunter.manifests.queued.frameworks import TRAINING_APIS, Framework
-from shunter.manifests.queued.paths import at, json_patch, with_value
 from shunter.model.workloads import Object
 
 JOB_CONTROLLERS = ("system:serviceaccount:kube-system:job-controller", "system:kube-controller-manager")

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.queued.common import annotation_of
-from shunter.manifests.queued.paths import at, with_value
 from shunter.manifests.requests import mappings
 from shunter.manifests.sharing.asks import read_containers
 from shunter.manifests.sharing.config import DeviceConfig

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from shunter.manifests import hami
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
 from shunter.manifests.requests import mappings
 from shunter.manifests.sharing.config import DeviceConfig
 from shunter.model.errors import InvalidInputError

@@ -6,8 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shunter.manifests import hami
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.pods import pod_use
-from shunter.manifests.queued.paths import at, with_value
 from shunter.manifests.requests import mappings
 from shunter.manifests.sharing.allocation import without_allocation
 from shunter.manifests.sharing.asks import every_container, named_by, read_containers

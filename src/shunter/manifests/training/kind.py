@@ -15,8 +15,6 @@ FindRuntime = Callable[[str, str], Object | None]
 """From the kind and name in a `runtimeRef` to that runtime, as the job's namespace sees it."""
 
 
-CONFIG_MAP = ApiKind("", "v1", "ConfigMap", "configmaps")
-SERVICE = ApiKind("", "v1", "Service", "services")
 MULTIKUEUE = "kueue.x-k8s.io/multikueue"
 """The one other controller that a job's `managedBy` may name."""
 

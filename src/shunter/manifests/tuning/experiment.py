@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from shunter.manifests.fields import Field
 from shunter.manifests.objects import plain
-from shunter.manifests.queued.paths import Path, at
+from shunter.manifests.paths import Path, at
 from shunter.manifests.tuning import names
 from shunter.manifests.tuning.metrics import read_custom_collector
 from shunter.manifests.tuning.samples import ReadSample, check_samples, read_without_runtime

@@ -5,8 +5,9 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shunter.manifests.conditions import conditions_in, stamp, true_conditions
-from shunter.manifests.queued.paths import at
+from shunter.manifests.conditions import conditions_in, true_conditions
+from shunter.manifests.paths import at
+from shunter.manifests.times import time_text
 from shunter.manifests.tuning import names, statuses
 from shunter.manifests.tuning.statuses import Condition
 from shunter.manifests.tuning.trials import read_trial
@@ -62,13 +63,13 @@ def experiment_status(progress: Progress, earlier_status: Object | None = None) 
     """The whole of it. Given the same again, with its own answer, it answers the same."""
     view, best = progress.view(), progress.best
     status: Object = {
-        "startTime": stamp(view.created_at),
+        "startTime": time_text(view.created_at),
         "conditions": statuses.conditions_object(_conditions(progress, view, earlier_status), earlier_status),
         "trials": len(progress.trials),
         **_groups(progress, earlier_status),
     }
     if view.ended_at is not None:
-        status["completionTime"] = stamp(view.ended_at)
+        status["completionTime"] = time_text(view.ended_at)
     if best:
         status["currentOptimalTrial"] = {
             "bestTrialName": best.name,

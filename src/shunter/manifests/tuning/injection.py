@@ -3,8 +3,8 @@
 import posixpath
 from typing import NamedTuple
 
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.queued.common import annotation_of
-from shunter.manifests.queued.paths import at, with_value
 from shunter.manifests.requests import mappings
 from shunter.manifests.tuning import injection_containers as containers
 from shunter.manifests.tuning import names

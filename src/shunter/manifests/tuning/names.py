@@ -7,7 +7,6 @@ __all__ = ["CHOICES", "COLLECTOR_ARGUMENTS"]
 
 EXPERIMENT = ApiKind("kubeflow.org", "v1beta1", "Experiment", "experiments")
 TRIAL = ApiKind("kubeflow.org", "v1beta1", "Trial", "trials")
-CONFIG_MAP = ApiKind("", "v1", "ConfigMap", "configmaps")
 
 EXPERIMENT_LABEL = "katib.kubeflow.org/experiment"
 TRIAL_LABEL = "katib.kubeflow.org/trial"

@@ -6,9 +6,10 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from shunter.manifests.conditions import conditions_in, stamp
-from shunter.manifests.queued.paths import at
+from shunter.manifests.conditions import conditions_in
+from shunter.manifests.paths import at
 from shunter.manifests.requests import mappings
+from shunter.manifests.times import time_text
 from shunter.model.errors import UnavailableError
 from shunter.model.study import Objective, as_text
 from shunter.model.trials import Summary, Trial, metric_value
@@ -36,7 +37,7 @@ def conditions_object(conditions: Iterable[Condition], earlier_status: Object | 
     for each in conditions:
         before = earlier.get(each.type, {})
         since = before.get("lastTransitionTime") if before.get("status") == str(each.holds) else None
-        times = dict.fromkeys(("lastUpdateTime", "lastTransitionTime"), since or stamp(each.at))
+        times = dict.fromkeys(("lastUpdateTime", "lastTransitionTime"), since or time_text(each.at))
         written.append(
             {"type": each.type, "status": str(each.holds), "reason": each.reason, "message": each.message} | times
         )

@@ -8,7 +8,7 @@ from shunter.manifests.fields import Field
 from shunter.manifests.jobs import read_job
 from shunter.manifests.kubernetes import check_unique
 from shunter.manifests.objects import read_leniently
-from shunter.manifests.queued.paths import Path
+from shunter.manifests.paths import Path
 from shunter.manifests.tuning import darts, metrics, names
 from shunter.manifests.tuning.space import as_written, choices_annotation, parameter_object, read_space
 from shunter.model.job import DEFAULT_NAMESPACE, Role

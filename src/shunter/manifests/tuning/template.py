@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from shunter.manifests.documents import Node
 from shunter.manifests.objects import node_of, value_of
-from shunter.manifests.queued.paths import Path, at
+from shunter.manifests.paths import Path, at
 from shunter.manifests.scalars import Scalar, resolve
 from shunter.manifests.tuning import names
 from shunter.model.errors import InvalidInputError

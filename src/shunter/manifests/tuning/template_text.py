@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shunter.manifests.documents import Node, read_documents
 from shunter.manifests.fields import Field, Origin
-from shunter.manifests.queued.paths import Path
+from shunter.manifests.paths import Path
 from shunter.manifests.tuning.template import PLACEHOLDER
 from shunter.model.sizes import MOST_OBJECT_VALUES
 

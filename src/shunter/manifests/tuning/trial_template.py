@@ -7,8 +7,8 @@ from shunter.manifests import names as marks
 from shunter.manifests.fields import Field, Origin, near_miss
 from shunter.manifests.kubernetes import check_unique, read_labels, read_name, read_namespace_name
 from shunter.manifests.objects import plain
+from shunter.manifests.paths import at
 from shunter.manifests.problems import MOST_SHOWN, clip
-from shunter.manifests.queued.paths import at
 from shunter.manifests.tuning import darts, gjson
 from shunter.manifests.tuning.defaults import current_labels, defaults_of
 from shunter.manifests.tuning.template import (

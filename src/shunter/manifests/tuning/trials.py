@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from shunter.manifests.conditions import stamp, true_conditions
+from shunter.manifests.conditions import true_conditions
 from shunter.manifests.fields import Field
 from shunter.manifests.objects import read_leniently
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
 from shunter.manifests.requests import mappings
+from shunter.manifests.times import time_text
 from shunter.manifests.tuning import metrics, names, statuses
 from shunter.manifests.tuning.experiment import Experiment
 from shunter.manifests.tuning.space import typed_value
@@ -103,11 +104,11 @@ def trial_status(trial: Trial, study: Study, earlier_status: Object | None = Non
         name, reason = _ENDS[trial.state]
         conditions.append(Condition(name, True, reason, trial.message or f"Trial has {name}", trial.ended_at or began))
     status = {
-        "startTime": stamp(trial.created_at),
+        "startTime": time_text(trial.created_at),
         "conditions": statuses.conditions_object(conditions, earlier_status),
     }
     if trial.ended_at is not None:
-        status["completionTime"] = stamp(trial.ended_at)
+        status["completionTime"] = time_text(trial.ended_at)
     if trial.metrics or trial.state is TrialState.METRICS_UNAVAILABLE:
         return status | {"observation": statuses.observation_object(trial, study.objective)} | statuses.our_part(trial)
     return status | statuses.our_part(trial)

@@ -7,8 +7,8 @@ from shunter.kubernetes import calls
 from shunter.kubernetes.options import KindName
 from shunter.kubernetes.problems import ApiError
 from shunter.manifests import names
+from shunter.manifests.paths import at
 from shunter.manifests.problems import ManifestError
-from shunter.manifests.queued.paths import at
 from shunter.manifests.tuning.trial_template import config_map_of
 from shunter.model.errors import NotFoundError, ShunterError
 from shunter.model.views import ChangeReport, ObjectChange

@@ -6,7 +6,6 @@ from functools import cache
 
 from shunter.kubernetes.hangup import Hangup
 from shunter.kubernetes.options import KindName
-from shunter.kubernetes.pods import POD
 from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.record import NewerRecordError, annotations_of, read_record
 from shunter.manifests import names
@@ -15,6 +14,7 @@ from shunter.manifests.queued.frameworks import TRAINING_APIS, read_frameworks
 from shunter.manifests.queued.pods import group_of
 from shunter.manifests.training.trainjob.names import TRAIN_JOB
 from shunter.model.errors import InvalidInputError, NotFoundError, did_you_mean, job_replaced
+from shunter.model.kinds import POD
 from shunter.model.workloads import ApiKind, Object
 from shunter.sdk.cluster.found import Found
 from shunter.sdk.cluster.session import Session

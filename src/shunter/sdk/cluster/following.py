@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shunter.kubernetes.hangup import Hangup
-from shunter.kubernetes.pods import POD
 from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.retries import backoff
 from shunter.model.errors import NotFoundError
 from shunter.model.job import TRAINER_ROLE
+from shunter.model.kinds import POD
 from shunter.model.units import plural
 from shunter.model.views import LogChunk, LogPage
 from shunter.model.workloads import Object

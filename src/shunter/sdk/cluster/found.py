@@ -10,9 +10,9 @@ from shunter.control.explanations import not_waiting
 from shunter.control.history import view_job
 from shunter.injob.otel_settings import CONSOLE, requested_exporters
 from shunter.kubernetes.record import JobRecord, annotations_of, uid_of
-from shunter.kubernetes.times import time_of
 from shunter.manifests import names
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
+from shunter.manifests.times import time_of
 from shunter.model.job import DEFAULT_QUEUE, MOST_REPLICAS, Job, Role, TraceContext
 from shunter.model.state import STOPPING, JobState
 from shunter.model.status import JobStatus

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from shunter.kubernetes.options import SYSTEM_NAMESPACE
 from shunter.kubernetes.problems import ApiError
 from shunter.manifests import names
+from shunter.manifests.paths import at, with_value
 from shunter.manifests.queued.frameworks import TRAINING_APIS
-from shunter.manifests.queued.paths import at, with_value
 from shunter.manifests.training.trainjob.names import TRAIN_JOB
 from shunter.model import views
 from shunter.model.errors import ConflictError, NotFoundError, UnavailableError

@@ -11,19 +11,20 @@ from shunter.control import overview
 from shunter.control.node_views import NodeViews
 from shunter.control.summaries import summarize
 from shunter.kubernetes import calls
-from shunter.kubernetes.nodes import NODE, read_node
+from shunter.kubernetes.nodes import read_node
 from shunter.kubernetes.options import KindName
-from shunter.kubernetes.pods import POD, node_of, owners_of
+from shunter.kubernetes.pods import node_of, owners_of
 from shunter.kubernetes.problems import ApiError
+from shunter.manifests.paths import at
 from shunter.manifests.pods import pod_use
 from shunter.manifests.problems import ManifestError
-from shunter.manifests.queued.paths import at
 from shunter.manifests.served import QUEUE_KINDS, read_stored_queue_object
 from shunter.manifests.sharing.allocation import held_by
 from shunter.manifests.sharing.config import DeviceConfig
 from shunter.model.amounts import whole_units
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import DEFAULT_QUEUE
+from shunter.model.kinds import NODE, POD
 from shunter.model.queues import CPU, Catalog, Quota
 from shunter.model.resources import Plan, Resources
 from shunter.model.state import JobState

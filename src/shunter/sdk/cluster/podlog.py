@@ -8,11 +8,12 @@ from shunter.kubernetes import calls
 from shunter.kubernetes.blocking import BlockingApi
 from shunter.kubernetes.hangup import Hangup
 from shunter.kubernetes.log_format import STAMP, Unmarker
-from shunter.kubernetes.pods import POD, has_ended
+from shunter.kubernetes.pods import has_ended
 from shunter.kubernetes.problems import ApiError
 from shunter.kubernetes.record import annotations_of
-from shunter.kubernetes.times import time_of, time_text
 from shunter.manifests import names
+from shunter.manifests.times import time_of, time_text
+from shunter.model.kinds import POD
 from shunter.model.workloads import Object
 
 _LONGEST_STAMP = 36

@@ -5,15 +5,15 @@ from contextlib import closing
 
 import msgspec
 
-from shunter.kubernetes import calls, kinds
+from shunter.kubernetes import calls
 from shunter.kubernetes.blocking import BlockingApi
 from shunter.kubernetes.options import NAME, split_address
 from shunter.kubernetes.problems import ApiError, refusal
+from shunter.model import kinds
 from shunter.model.errors import ConflictError, UnavailableError
-from shunter.model.workloads import ApiKind
+from shunter.model.kinds import POD
 from shunter.telemetry.profiling.profile import Profile
 
-_POD = ApiKind("", "v1", "Pod", "pods")
 _ANSWER_SECONDS = 60
 _OR_DIRECTLY = "for an operator outside the cluster, pass its metrics address as --operator"
 
@@ -24,14 +24,14 @@ def leaders_profile(api: BlockingApi, namespace: str, seconds: float) -> Profile
     name = (lease.get("spec", {}).get("holderIdentity") or "").rpartition("_")[0]
     if not name:
         raise UnavailableError(f"no operator leads in {namespace}; check --system-namespace, or, {_OR_DIRECTLY}")
-    pod = api.get(_POD, namespace, name)
+    pod = api.get(POD, namespace, name)
     if pod is None:
         raise UnavailableError(f"the leader, {name}, is not a pod in {namespace}; {_OR_DIRECTLY}")
     ports = (port for container in pod["spec"]["containers"] for port in container.get("ports", ()))
     port = next((each["containerPort"] for each in ports if each.get("name") == "metrics"), None)
     if port is None:
         raise UnavailableError(f"pod {name} serves no metrics; run `shunter install` with --profiling")
-    path = calls.path_of(_POD, namespace, f"{name}:{port}", "proxy/profile")
+    path = calls.path_of(POD, namespace, f"{name}:{port}", "proxy/profile")
     try:
         return msgspec.convert(api.request("GET", path, {"seconds": f"{seconds:.3f}"}), Profile)
     except ApiError as error:

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from shunter.kubernetes.pods import POD
 from shunter.manifests import names
 from shunter.manifests.queued.common import annotation_of, label_of
+from shunter.model.kinds import POD
 from shunter.model.workloads import Object
 from shunter.sdk.cluster.found import Found
 from shunter.sdk.cluster.podlog import PodLog

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from shunter.kubernetes import calls
 from shunter.kubernetes.problems import ApiError
 from shunter.manifests import names as marks
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
 from shunter.manifests.tuning.experiment_status import (
     Standing,
     limits_of,

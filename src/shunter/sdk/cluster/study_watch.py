@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from shunter.kubernetes.hangup import Hangup
-from shunter.manifests.queued.paths import at
+from shunter.manifests.paths import at
 from shunter.manifests.tuning import names
 from shunter.manifests.tuning.experiment_status import read_study_status, with_stall
 from shunter.manifests.tuning.study import study_in

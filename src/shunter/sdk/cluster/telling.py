@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from shunter.control.history import job_events
 from shunter.injob.pod.output import LINES_BETWEEN_SUMMARIES
 from shunter.kubernetes.problems import ApiError
-from shunter.kubernetes.times import time_of
 from shunter.manifests import names
+from shunter.manifests.times import time_of
 from shunter.model.errors import ShunterError
+from shunter.model.kinds import EVENT
 from shunter.model.state import JobState
 from shunter.model.units import format_duration
 from shunter.model.views import Explanation, JobEvent, JobTrace, JobView, MetricPoint, Reason, Reported
-from shunter.model.workloads import ApiKind, Object
+from shunter.model.workloads import Object
 from shunter.sdk.cluster.finding import Finder
 from shunter.sdk.cluster.found import UNSEEN, Found
 from shunter.sdk.cluster.podlog import PodLog
@@ -28,7 +29,6 @@ from shunter.telemetry.ids import step_span_id
 from shunter.telemetry.inside import read_latest, read_reports, read_step_spans
 from shunter.telemetry.spans import job_spans
 
-_EVENT = ApiKind("", "v1", "Event", "events")
 _ANSWER_SECONDS = 3
 _LOG_SECONDS = 3
 """How long a node that does not answer may hold up a job's status."""
@@ -124,7 +124,7 @@ class Teller:
 
     def _warnings(self, found: Found, *, of_pods: bool = False) -> list[Object]:
         which = "type=Warning" + ("" if of_pods else f",involvedObject.uid={found.manifest['metadata']['uid']}")
-        return self._session.list_if_allowed(_EVENT, found.job.namespace, field_selector=which) or []
+        return self._session.list_if_allowed(EVENT, found.job.namespace, field_selector=which) or []
 
     def _logs_if_allowed(self, found: Found) -> list[PodLog]:
         try:

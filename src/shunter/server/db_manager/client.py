@@ -16,7 +16,7 @@ _ERROR_OF_CODE = {code: error for error, code in CODE_OF_ERROR.items()}
 
 
 class Client:
-    """Its calls raise NotFoundError, Refused, InvalidInputError, or UnavailableError, which is worth another try."""
+    """Its calls raise the errors of `CODE_OF_ERROR`. Only UnavailableError is worth another try."""
 
     def __init__(self, address: str) -> None:
         self._address = address

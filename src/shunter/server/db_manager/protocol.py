@@ -7,7 +7,7 @@ import grpc
 
 from shunter.collecting.messages import classes_of, describe
 from shunter.collecting.times import as_rfc_3339
-from shunter.model.errors import InvalidInputError, NotFoundError, ShunterError, UnavailableError
+from shunter.model.errors import ForbiddenError, InvalidInputError, NotFoundError, ShunterError, UnavailableError
 from shunter.model.study import as_text
 from shunter.model.trials import Point
 
@@ -17,14 +17,10 @@ HEALTH = "grpc.health.v1.Health"
 SERVING, NOT_SERVING = 1, 2
 
 
-class Refused(ShunterError):
-    """The caller may not do that for this trial."""
-
-
 CODE_OF_ERROR: dict[type[ShunterError], grpc.StatusCode] = {
     InvalidInputError: grpc.StatusCode.INVALID_ARGUMENT,
     NotFoundError: grpc.StatusCode.NOT_FOUND,
-    Refused: grpc.StatusCode.PERMISSION_DENIED,
+    ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
 

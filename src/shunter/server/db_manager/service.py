@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import grpc
 
 from shunter.collecting.times import from_rfc_3339, time_or
-from shunter.model.errors import InvalidInputError, ShunterError, UnavailableError
+from shunter.model.errors import ForbiddenError, InvalidInputError, ShunterError, UnavailableError
 from shunter.model.trials import Point, metric_value
 from shunter.server.db_manager.protocol import (
     CODE_OF_ERROR,
@@ -23,7 +23,6 @@ from shunter.server.db_manager.protocol import (
     MOST_MESSAGE_BYTES,
     NOT_SERVING,
     SERVING,
-    Refused,
     observation_log,
 )
 from shunter.server.db_manager.reflection import reflection_handlers
@@ -42,7 +41,7 @@ _NO_VALUE = ("", "unavailable")
 class Trials(Protocol):
     """`peer` is the caller's IP address, or empty on a Unix socket.
 
-    Each may raise NotFoundError, Refused or UnavailableError. Callers try again only after the last.
+    Each may raise NotFoundError, ForbiddenError or UnavailableError. Callers try again only after the last.
     """
 
     async def report(self, peer: str, trial: str, points: list[Point]) -> None: ...
@@ -107,7 +106,7 @@ class _Calls:
         return MESSAGES["GetObservationLogReply"](observation_log=await asyncio.to_thread(observation_log, points))
 
     async def delete(self, peer: str, request: Any) -> Any:
-        raise Refused("a trial's metrics are deleted only with its study")
+        raise ForbiddenError("a trial's metrics are deleted only with its study")
 
     async def check(self, peer: str, request: Any) -> Any:
         is_probe = request.service in ("", HEALTH, DB_MANAGER)

@@ -3,14 +3,14 @@
 import base64
 
 from shunter.manifests.requests import mappings
-from shunter.manifests.training.kind import CONFIG_MAP, Companion, named_object
+from shunter.manifests.training.kind import Companion, named_object
 from shunter.manifests.training.trainjob import variables
 from shunter.manifests.training.trainjob.patches import merged
 from shunter.model.errors import UnavailableError
+from shunter.model.kinds import CONFIG_MAP, SECRET
 from shunter.model.optional import needs_extra
-from shunter.model.workloads import ApiKind, Object
+from shunter.model.workloads import Object
 
-_SECRET = ApiKind("", "v1", "Secret", "secrets")
 _KEY, _HOSTS = "mpi-ssh-auth", "mpi-hostfile"
 _PRIVATE, _PUBLIC = "ssh-privatekey", "ssh-publickey"
 _KEY_FILES = ((_PRIVATE, "id_rsa", 0o640), (_PUBLIC, "id_rsa.pub", 0o644), (_PUBLIC, "authorized_keys", 0o644))
@@ -35,10 +35,10 @@ def give_hosts(spec: Object, container: Object, job: str, slots: int) -> None:
 
 def companions(job: str, hosts: list[str], slots: int) -> tuple[Companion, Companion]:
     """The key is new each time. The first to be stored is the one that stays."""
-    key = named_object(_SECRET, f"{job}-{_KEY}", type="kubernetes.io/ssh-auth", immutable=True, data=_new_key())
+    key = named_object(SECRET, f"{job}-{_KEY}", type="kubernetes.io/ssh-auth", immutable=True, data=_new_key())
     lines = "".join(f"{host} slots={slots}\n" for host in hosts)
     hostfile = named_object(CONFIG_MAP, f"{job}-{_HOSTS}", data={"hostfile": lines})
-    return Companion(_SECRET, key, kept=True), Companion(CONFIG_MAP, hostfile)
+    return Companion(SECRET, key, kept=True), Companion(CONFIG_MAP, hostfile)
 
 
 def _mount(spec: Object, container: Object, volume: Object, folder: str) -> None:

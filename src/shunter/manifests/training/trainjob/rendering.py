@@ -7,15 +7,14 @@ from msgspec.structs import replace
 
 from shunter.frameworks.variables import Process
 from shunter.manifests.queued.batch import COMPLETION_INDEX, NAME_LABELS
-from shunter.manifests.training.kind import SERVICE, Companion, Rendered, Setting
+from shunter.manifests.training.kind import Companion, Rendered, Setting
 from shunter.manifests.training.trainjob import mpi, names, variables
 from shunter.manifests.training.trainjob.merging import cards_of, claim_name, trains
 from shunter.manifests.training.trainjob.runtime import ReplicatedJob, Runtime, containers_of
 from shunter.manifests.training.trainjob.torchtune import Recipe
 from shunter.model.job import Job, Replica
-from shunter.model.workloads import ApiKind, Object, PodSet
-
-_CLAIM = ApiKind("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+from shunter.model.kinds import SERVICE, VOLUME_CLAIM
+from shunter.model.workloads import Object, PodSet
 
 
 class Renderer:
@@ -130,5 +129,5 @@ class Renderer:
     def _claim(self, claim: Object) -> Companion:
         labels = claim["metadata"]["labels"] | {names.JOB_SET_NAME: self._job.name}
         metadata = claim["metadata"] | {"name": claim_name(claim, self._job.name), "labels": labels}
-        body = {"apiVersion": "v1", "kind": _CLAIM.kind, "metadata": metadata, "spec": claim["spec"]}
-        return Companion(_CLAIM, body, kept=True)
+        body = {"apiVersion": "v1", "kind": VOLUME_CLAIM.kind, "metadata": metadata, "spec": claim["spec"]}
+        return Companion(VOLUME_CLAIM, body, kept=True)

@@ -3,8 +3,9 @@
 import re
 from collections import defaultdict
 
-from shunter.manifests.conditions import stamp, true_conditions
+from shunter.manifests.conditions import true_conditions
 from shunter.manifests.requests import mappings
+from shunter.manifests.times import time_text
 from shunter.model.job import Job
 from shunter.model.state import JobState, StepState
 from shunter.model.status import JobStatus, StepStatus
@@ -52,7 +53,7 @@ def _condition(manifest: Object, kind: str, reason: str, message: str, at: float
         "status": "True",
         "reason": re.sub(r"^[^A-Za-z]+|[^A-Za-z0-9]", "", reason) or kind,
         "message": message[:_LONGEST_MESSAGE],
-        "lastTransitionTime": same.get("lastTransitionTime") or stamp(at),
+        "lastTransitionTime": same.get("lastTransitionTime") or time_text(at),
     }
 
 

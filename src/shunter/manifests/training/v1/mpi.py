@@ -6,18 +6,15 @@ from functools import partial
 
 from shunter.frameworks.kubeflow import WORKER
 from shunter.manifests.fields import Field
-from shunter.manifests.training.kind import CONFIG_MAP, Companion, Rendered, Setting, named_object
+from shunter.manifests.training.kind import Companion, Rendered, Setting, named_object
 from shunter.manifests.training.v1.shape import Groups, Rules, at_most_one, one_of
 from shunter.model.job import Job, Success
-from shunter.model.workloads import ApiKind, Object, Workload
+from shunter.model.kinds import CONFIG_MAP, ROLE, ROLE_BINDING, SERVICE_ACCOUNT
+from shunter.model.workloads import Object, Workload
 
 DEFAULT_KUBECTL_IMAGE = "alpine/kubectl:1.34.1"
 """Any will do that has `sh`, and a statically linked `kubectl` on its PATH."""
 LAUNCHER = "launcher"
-_RBAC = "rbac.authorization.k8s.io"
-SERVICE_ACCOUNT = ApiKind("", "v1", "ServiceAccount", "serviceaccounts")
-ROLE = ApiKind(_RBAC, "v1", "Role", "roles")
-ROLE_BINDING = ApiKind(_RBAC, "v1", "RoleBinding", "rolebindings")
 
 _CONFIG_VOLUME, _KUBECTL_VOLUME = "mpi-job-config", "mpi-job-kubectl"
 _AGENT = "/etc/mpi/kubexec.sh"
@@ -148,7 +145,7 @@ def _rights(name: str, account: str, workers: list[str]) -> list[Companion]:
     binding = named_object(
         ROLE_BINDING,
         name,
-        roleRef={"apiGroup": _RBAC, "kind": "Role", "name": name},
+        roleRef={"apiGroup": ROLE.group, "kind": "Role", "name": name},
         subjects=[{"kind": "ServiceAccount", "name": account}],
     )
     return [Companion(ROLE, role, after_pods=True), Companion(ROLE_BINDING, binding, after_pods=True)]

@@ -3,9 +3,10 @@
 from copy import deepcopy
 
 from shunter.frameworks.kubeflow import OWN_ADDRESS, WORKER, Gang, Variables
-from shunter.manifests.training.kind import SERVICE, Companion, Rendered, Setting, named_object
+from shunter.manifests.training.kind import Companion, Rendered, Setting, named_object
 from shunter.manifests.training.v1.shape import LABEL_PREFIX, Rules, Shape
 from shunter.model.job import Job
+from shunter.model.kinds import SERVICE
 from shunter.model.workloads import Object, PodSet, Workload
 
 

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from shunter.manifests.conditions import conditions_in, stamp, true_conditions
+from shunter.manifests.conditions import conditions_in, true_conditions
+from shunter.manifests.times import time_text
 from shunter.manifests.training.v1.shape import Shape
 from shunter.model.job import Job
 from shunter.model.state import JobState, StepState
@@ -27,7 +28,7 @@ def status_of(shape: Shape, manifest: Object, job: Job, status: JobStatus, reaso
     return {
         "conditions": _conditions(shape.kind, conditions_in(manifest.get("status")), job, status, reason),
         "replicaStatuses": _replica_statuses(shape, job, status),
-        **{key: stamp(at) for key, at in times.items() if at is not None},
+        **{key: time_text(at) for key, at in times.items() if at is not None},
     }
 
 
@@ -39,7 +40,7 @@ def _conditions(kind: str, present: dict[str, Object], job: Job, status: JobStat
     """The last one is the job's state. A message is kept while its reason holds, so that time alone changes nothing."""
 
     def condition(name: str, holds: bool, code: str, message: str, at: float) -> Object:
-        old, now = present.get(name, {}), stamp(at)
+        old, now = present.get(name, {}), time_text(at)
         same_status = old.get("status") == str(holds)
         if same_status and old.get("reason") == code:
             return old

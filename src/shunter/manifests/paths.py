@@ -1,4 +1,4 @@
-"""Places in an object, as a framework's setting names them, and tests of what is there."""
+"""Places in an object, named by paths, and tests of what is there."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Kubernetes' own kinds that the operator reads, or that an installation is made of."""
+"""Kubernetes' own kinds that more than one part of Shunter reads or makes."""
 
 from shunter.model.workloads import ApiKind
 
@@ -6,6 +6,10 @@ _ADMISSION, _RBAC = "admissionregistration.k8s.io", "rbac.authorization.k8s.io"
 
 CRD = ApiKind("apiextensions.k8s.io", "v1", "CustomResourceDefinition", "customresourcedefinitions", False)
 NAMESPACE = ApiKind("", "v1", "Namespace", "namespaces", False)
+NODE = ApiKind("", "v1", "Node", "nodes", False)
+POD = ApiKind("", "v1", "Pod", "pods")
+EVENT = ApiKind("", "v1", "Event", "events")
+VOLUME_CLAIM = ApiKind("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 SERVICE_ACCOUNT = ApiKind("", "v1", "ServiceAccount", "serviceaccounts")
 SECRET = ApiKind("", "v1", "Secret", "secrets")
 CONFIG_MAP = ApiKind("", "v1", "ConfigMap", "configmaps")
