@@ -7,7 +7,7 @@ CORPUS ?=
 TEST_KUBECONFIG ?=
 # The ends of the supported range, for test-install. These come from conda-forge, unless you name others.
 OLDEST_PYTHON ?= .venv-python3.11/bin/python
-NEWEST_PYTHON ?= .venv-python3.14/bin/python
+NEWEST_PYTHON ?= .venv-python3.15/bin/python
 # What differs most between Pythons: shipping functions, forking trials, and processes.
 ON_THE_NEWEST = tests/conformance tests/sdk/test_shipping.py tests/local/test_run.py
 DEMO_HOME = $(CURDIR)/.demo
