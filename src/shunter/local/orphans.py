@@ -10,7 +10,8 @@ from shunter.injob.variables import STEP_MARK
 from shunter.local.step_state import State
 from shunter.local.users import User
 
-_BIRTH_SLACK_SECONDS = 0.05 if sys.platform == "linux" else 2
+_BIRTH_SLACK_SECONDS = 0.001 if sys.platform == "linux" else 2
+"""Linux rounds a birth down, on the supervisor's own clock, so there this is only for floats."""
 
 
 def may_signal(user: User | None, process: psutil.Process) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import time
 import uuid
@@ -9,10 +10,13 @@ import uuid
 import psutil
 import pytest
 
+from shunter.local.orphans import kill_orphans
+from shunter.local.step_state import State
 from shunter.sdk.asking import Priority
 from tests.harness import until
 
 HOUR = 3600
+TICK = 1 / os.sysconf("SC_CLK_TCK")
 
 
 def boot(machine, mount="true", clock=0):
@@ -52,8 +56,9 @@ def test_processes_that_now_have_a_steps_pids_are_left_alone(namespaced, restart
     machine.run("job", "exec sleep 600")
     pid = machine.has_started("job")[0].replicas[0].pid
     (step,) = (each for each in machine.init.children(recursive=True) if inner_pid(each) == pid)
-    supervisor = inner_pid(step.parent())
+    supervisor, seen_at = inner_pid(step.parent()), time.monotonic()
     machine.shut_down()
+    until(lambda: time.monotonic() > seen_at + 2 * TICK, "a later tick, by which births are told apart")
 
     start()
     others = innocents(machine, supervisor, pid)
@@ -61,6 +66,16 @@ def test_processes_that_now_have_a_steps_pids_are_left_alone(namespaced, restart
     cause = "the machine restarted" if restart == "machine" else "its supervisor died"
     assert machine.finish("job").message == f"node-0 was lost: {cause}"
     until(lambda: [each.status() for each in others] == [psutil.STATUS_SLEEPING] * 2, "both to be unharmed")
+
+
+@pytest.mark.parametrize(("ticks_later", "ended_by"), [(0, signal.SIGKILL), (1, signal.SIGTERM)])
+def test_one_tick_tells_a_step_from_the_next_to_have_its_pid(ticks_later, ended_by):
+    with subprocess.Popen(["sleep", "600"], start_new_session=True) as process:
+        born = psutil.Process(process.pid).create_time() - psutil.boot_time()
+        state = State(supervisor=process.pid, pids=(process.pid,), started_at=born - ticks_later * TICK)
+        kill_orphans("a mark that nothing has", state, None)
+        process.terminate()
+    assert process.returncode == -ended_by
 
 
 @pytest.mark.parametrize("clock", [10 * HOUR, -10 * HOUR], ids=["down-for-hours", "clock-behind"])
