@@ -131,6 +131,8 @@ class Kubelet:
         def status_of(container, running):
             state = {"running": {"startedAt": _now()}} if running else {"terminated": _ended(0, None, _now())}
             fixed = {"name": container["name"], "image": container.get("image", ""), "imageID": "", "restartCount": 0}
+            if self._logs:  # Clients read the log only of a container that has an id.
+                fixed["containerID"] = f"played://{pod['metadata']['uid']}-{container['name']}"
             return fixed | {"state": state, "ready": ready, "started": running}
 
         if self._logs:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -192,7 +193,7 @@ class Offers:
                 return False
         if option.gang and self._site.cluster.plan_if_empty(option.gang, ignore_closed=True) is None:
             where = f" of flavor {', '.join(option.flavors)}" if option.flavors else ""
-            asked = " and ".join(map(_describe_want, option.gang))
+            asked = _describe_gang(option.gang)
             message = f"{asked} would not fit on the nodes and cards{where} even if they were empty"
             cards = (card for node in self._site.cluster.nodes.values() for card in node.cards)
             if any(want.share for want in option.gang) and not any(card.slots for card in cards):
@@ -206,9 +207,15 @@ class Offers:
             self.refusals.append(Reason(code, message))
 
 
-def _describe_want(want: Want) -> str:
-    each = want.resources.describe()
-    return plural(want.count, "replica") + (f" with {each}" + " each" * (want.count > 1) if each else "")
+def _describe_gang(gang: Gang) -> str:
+    """Roles that ask for the same are counted together."""
+    counts = Counter[str]()
+    for want in gang:
+        counts[want.resources.describe()] += want.count
+    return " and ".join(
+        plural(count, "replica") + (f" with {each}" + " each" * (count > 1) if each else "")
+        for each, count in counts.items()
+    )
 
 
 def _charger(

@@ -53,7 +53,8 @@ def test_using_a_cluster(kube, module_kubelet):
     assert [(each["image"], each["resources"]["limits"]["nvidia.com/gpu"]) for each in containers] == [
         ("my/trainer", "4")
     ] * 2
-    assert "[node-1] this is mnist-node-0-1\n" in printed and "resnet is waiting" in printed
+    assert "[node-1] this is mnist-node-0-1\n" in printed
+    assert "resnet cannot start" in printed and "2 replicas with 5 GPUs each would not fit" in printed
     assert record_when(kube, "mnist", "Complete", "TrainJob").job.queue == "research"
 
 

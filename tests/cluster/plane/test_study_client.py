@@ -74,8 +74,6 @@ def really_run(kube, kubelet, trial):
     """Runs the trial's container here, with its words and variables expanded as a kubelet would."""
     pod, env = pod_of(kube, trial), {}
     container = pod["spec"]["containers"][0]
-    started = {"op": "add", "path": "/status/containerStatuses/0/containerID", "value": "here://1"}
-    kube.patch("Pod", pod, [started], style="json", subresource="status")
     for variable in container["env"]:
         env[variable["name"]] = Expander(env)(variable.get("value", ""))
     words = [Expander(env)(word) for word in (*container["command"], *container.get("args", ()))]

@@ -20,10 +20,7 @@ def test_every_view_and_every_metric(crds, cluster, kube, kubelet, operator, tmp
     running = operator("--webhook-bind", address, "--webhook-url", f"https://{address}")
     kube.apply(experiment(job=pytorch_job(), trials=2))
     train(kube, kubelet, "s-0", "loss=0.5\n")
-    kubelet.write(pod := pod_of(kube, "s-1"), "still going\n")
-    # The client reads the logs only of containers that have had an id.
-    started = [each | {"containerID": "played://1"} for each in pod["status"]["containerStatuses"]]
-    kube.patch("Pod", pod, {"status": {"containerStatuses": started}}, subresource="status")
+    kubelet.write(pod_of(kube, "s-1"), "still going\n")
     env = os.environ | {"KUBECONFIG": str(kube.kubeconfig), "SHUNTER_HOME": str(tmp_path)}
     with Ui([SHUNTER, "ui", "--port", "0", "--backend", "kubernetes", "-n", kube.namespace], env) as ui:
         job = {"namespace": kube.namespace, "name": "pytorchjob/s-1"}
