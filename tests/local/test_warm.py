@@ -177,7 +177,8 @@ def test_each_has_its_own_card_and_share_and_a_preloaded_library_is_loaded_anew(
     trials = Trials(alone, on_card, **share)
     trials.warm_up()
     names = [trials.start(), trials.start()]
-    told = [until(lambda name=name: trials.log(name)).split() for name in names]
+    until(lambda: all(trials.log(name).endswith("\n") for name in names), "whole lines")
+    told = [trials.log(name).split() for name in names]
     assert sorted(card for card, _ in told) == ["GPU-aaaa", "GPU-bbbb"]
     for name, (_, ledger) in zip(names, told, strict=True):
         uid = trials.jobs.get(name).uid
