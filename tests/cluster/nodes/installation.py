@@ -4,6 +4,7 @@ import contextlib
 
 from tests.cluster.harness import KubeError, name_of, wait_until
 from tests.cluster.nodes import images
+from tests.cluster.plane.training import pytorch_job
 from tests.kubernetes.trials import WORKFLOW
 
 FLAGS = (
@@ -36,6 +37,8 @@ class Installation:
 
     def wait_until_ready(self):
         self.kube.wait("Deployment", "shunter", lambda it: it["status"].get("readyReplicas") == it["spec"]["replicas"])
+        # kube-proxy learns of ready pods later, and a connection made while it changes its rules may hang.
+        wait_until(self._webhooks_answer, "the webhooks to answer through their Service")
 
     def pods(self):
         return self.kube.list("Pod")
@@ -78,6 +81,14 @@ class Installation:
                 lines += self.kube.logs(pod, "operator").splitlines()[-40:]
                 lines += self.kube.logs(pod, "kube-scheduler").splitlines()[-10:]
         return "\n".join(lines)
+
+    def _webhooks_answer(self):
+        try:
+            return self.kube.within("default").create(pytorch_job("probe"), dry_run=True)
+        except KubeError as error:
+            if "failed calling webhook" not in str(error):
+                raise
+            return None
 
     def _troubles(self):
         return [line for line in self.log.splitlines() if ":shunter is forbidden" in line or '"exception"' in line]
