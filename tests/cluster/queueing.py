@@ -1,6 +1,7 @@
 """Queues, nodes and records for the tests of the kinds whose pods others make."""
 
 from shunter.kube.record import read_record
+from tests.cluster.harness import wait_until
 from tests.manifests.queued_samples import KUEUE
 
 HIGH = {f"{KUEUE}priority-class": "queued-high"}
@@ -58,3 +59,32 @@ def reaches(kube, kind, name, state, attempt=None):
 def told(kube, name, text):
     """Whether an Event of the object says so."""
     return any(text in event["message"] for event in kube.events(name))
+
+
+def workload_of(kube, name, test=bool):
+    """The Workload that this object owns, once it passes the test: a function, or a condition that must be True."""
+
+    def find():
+        owned = (each for each in kube.list("Workload") if name in owner_names(each))
+        return next(owned, None)
+
+    return kube.wait("Workload", wait_until(find, f"the Workload of {name}", 45), test, seconds=45)
+
+
+def owner_names(thing):
+    return [owner["name"] for owner in thing["metadata"].get("ownerReferences", ())]
+
+
+def open_crd(kind, plural, api_version, scope="Namespaced"):
+    """A CRD that takes any object of another project's kind."""
+    group, _, version = api_version.partition("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    served = {"name": version, "served": True, "storage": True, "schema": schema, "subresources": {"status": {}}}
+    spec = {"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": [served]}
+    metadata = {"name": f"{plural}.{group}"}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": metadata,
+        "spec": spec,
+    }

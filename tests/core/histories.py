@@ -14,6 +14,7 @@ from tests.core.builders import GI, group, local_queue, machine, make_role, queu
 from tests.core.world import World
 
 _QUEUES = "abcd"
+_CHECKS = (), (queues.CheckRule("budget"),), (queues.CheckRule("budget", ("f",)),)
 
 
 class History:
@@ -26,14 +27,18 @@ class History:
         self.names = _QUEUES[: pick.choice([0, 1, 2, 3, 3, 4, 4])]
         nodes = [self._node(index) for index in range(pick.choice([1, 1, 2, 4]))]
         self._absent = None
+        self.has_holds = len(nodes) > 1 and seed % 3 == 2
+        """Whether jobs may get their quota before their room, for admission checks or for an autoscaler."""
         self.world = make_world(
             nodes[0] if len(nodes) == 1 else nodes,
+            *[queues.AdmissionCheck(name="budget", controller="test", active=True)] * self.has_holds,
             self._configuration(),
             *self._cohorts(),
             *map(self._queue, self.names),
             policy=pick.choice(list(Policy)),
             min_run_seconds=pick.choice([0, 0, 0, 8]),
             backfill_wait_seconds=pick.choice([0, 15, 15, 600]),
+            autoscaler="Karpenter" if self.has_holds and seed % 2 else "",
         )
 
     def move(self):
@@ -44,6 +49,8 @@ class History:
             moves |= {self._submit_dependent: 6, self._reprioritize: 4}
         else:
             moves |= {self._swap_node: 1, self._outsider: 3, self._displace: 1, self._amend: 2}
+        if self.has_holds:
+            moves |= {self._pass_checks: 20, self._fail_check: 2}
         with contextlib.suppress(ConflictError, InvalidInputError):
             pick.choices(list(moves), list(moves.values()))[0]()
         world.automatic = True
@@ -98,6 +105,7 @@ class History:
             weight=pick.choice([1, 1, 3, 0]),
             order_by_usage=pick.random() < 0.2,
             fungibility=queues.Fungibility(*(pick.random() < 0.5 for _ in range(3))),
+            checks=pick.choice(_CHECKS) if self.has_holds else (),
         )
         return [*objects, local_queue(f"{name}2", name, weight=2)]
 
@@ -155,6 +163,14 @@ class History:
     def _obey(self):
         for name in self._some(lambda status: status.stopping):
             self.world.obey(name)
+
+    def _pass_checks(self):
+        for name in self._some(lambda status: status.awaits_checks):
+            self.world.pass_checks(name)
+
+    def _fail_check(self):
+        for name in self._some(lambda status: status.hold and status.hold.checks):
+            self.world.fail_check(name, self.random.choice([None, 2]))
 
     def _wait(self):
         self.world.advance(self.random.choice([1, 4, 11]))

@@ -65,13 +65,23 @@ def check_charges(catalog, nodes, admitted):
         assert all(charged.get(name, 0) >= held[name] for name in covered & held.keys()), "it was charged too little"
 
 
+def check_checks(catalog, status):
+    """A job starts on a flavor only after it has passed that flavor's admission checks."""
+    spec = catalog.cluster_queues.get(status.grant.queue)
+    for rule in spec.checks if spec else ():
+        if not rule.flavors or set(rule.flavors) & set(status.grant.flavors):
+            assert status.checks_passed and rule.name in status.hold.checks, "it started without its check"
+
+
 def check_quota(catalog, statuses, admitted):
     """Kueue's rule, along the admitted job's path: nobody borrows past a limit, and the root lends only what it has."""
     used = defaultdict(int)
     for status in statuses:
-        for place in holding(status):
-            for charge in status.grant.charges.get(place.role, ()):
-                used[status.grant.queue, charge.flavor, charge.resource] += charge.amount
+        hold = status.waiting_hold
+        places, grant = (hold.plan, hold.grant) if hold else (holding(status), status.grant)
+        for place in places:
+            for charge in grant.charges.get(place.role, ()):
+                used[grant.queue, charge.flavor, charge.resource] += charge.amount
     parents = {
         ("queue", name): each.cohort and ("cohort", each.cohort) for name, each in catalog.cluster_queues.items()
     }

@@ -217,12 +217,17 @@ def test_every_waiting_job_has_a_reason_and_starts_once_the_others_end(for_each)
                 assert all("Pending" not in world.codes(name) for name in world.jobs)
         for key in "pq":
             world.occupy(key)
-        while world.running() or world.controller.next_wakeup():
+        while world.running() or world.controller.next_wakeup() or any(world.status(n).hold for n in world.jobs):
             before = sum(map(len, world.records.values()))
             world.settle()
             for name in sorted(world.running()):
                 if not world.status(name).stopping:
                     world.exit(name)
+            for name in world.jobs:
+                if world.status(name).awaits_checks:
+                    world.pass_checks(name)
+                elif world.status(name).waiting_hold and world.status(name).ready_timeouts:
+                    world.ask(events.Cancel, name)  # No autoscaler will add its nodes.
             world.advance(30)
             if before == sum(map(len, world.records.values())):
                 break

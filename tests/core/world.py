@@ -10,7 +10,7 @@ from shunter.core.control.controller import Controller
 from shunter.model.queues import Defaults, QueueObject
 from shunter.model.resources import Resources
 from shunter.model.status import JobStatus, advance, fold
-from shunter.model.transitions import Admitted, Prerequisite, Reserved, Transition, Unreserved
+from shunter.model.transitions import Admitted, Prerequisite, QuotaReserved, Reserved, Transition, Unreserved
 from shunter.telemetry.spans import job_spans
 from tests.core import invariants
 from tests.core.builders import machine, make_job
@@ -92,6 +92,12 @@ class World:
 
     def ask(self, request, name, **settings):
         self.handle(request(self.jobs[name].uid, **settings))
+
+    def pass_checks(self, name, **updates):
+        self.handle(events.ChecksReady(self.jobs[name].uid, self.status(name).holds, updates))
+
+    def fail_check(self, name, retry_seconds=None):
+        self.handle(events.CheckFailed(self.jobs[name].uid, self.status(name).holds, "no budget", retry_seconds))
 
     def exit(self, name, code=0, step=None, stopped=False, at=None):
         status = self.status(name)
@@ -176,4 +182,8 @@ class World:
             outside = [each for each in self._outsiders.values() if each.resources]
             invariants.check_room(self.controller.nodes, self._statuses.values(), outside, fact)
             invariants.check_charges(self.catalog, self.controller.nodes, fact)
+            invariants.check_checks(self.catalog, self._statuses[name])
+            if not (record.status.hold and record.status.hold.grant.flavors == fact.grant.flavors):
+                invariants.check_quota(self.catalog, self._statuses.values(), fact)
+        elif isinstance(fact, QuotaReserved):
             invariants.check_quota(self.catalog, self._statuses.values(), fact)

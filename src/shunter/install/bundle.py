@@ -13,7 +13,7 @@ from shunter.install.namespaces import SDK_NAMESPACE, SHARED_NAMESPACES, namespa
 from shunter.install.rbac import EVERYONE, Rule, operator_roles, role_and_binding, user_roles
 from shunter.install.registration import configurations, service_account_user
 from shunter.kube.operator_options import NAME, KindName, Options
-from shunter.manifests.k8s import kinds
+from shunter.manifests.k8s import kinds, placeholders
 from shunter.model.workloads import ApiKind, Object
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Bundle:
             *self.crds(),
             *operator_roles(options, self._resolve_kind),
             *user_roles(options),
+            our_object(kinds.PRIORITY_CLASS, placeholders.CLASS_NAME, **placeholders.CLASS_FIELDS),
             *self._sdk_objects(),
             *self._db_manager_services(),
             *configurations(options, service_account_user(options)).values(),

@@ -12,16 +12,7 @@ from shunter.model.workloads import ApiKind, Object
 
 KUEUE_CRDS = (
     *(each.name for each in DEFINITIONS if each.api.group == KUEUE),
-    *(
-        f"{plural}.{KUEUE}"
-        for plural in (
-            "workloads",
-            "admissionchecks",
-            "provisioningrequestconfigs",
-            "multikueueconfigs",
-            "multikueueclusters",
-        )
-    ),
+    *(f"{plural}.{KUEUE}" for plural in ("multikueueconfigs", "multikueueclusters")),
 )
 REPLACED = "conversion.shunter/replaced"
 """The annotation in which a CRD keeps the settings that we replaced."""

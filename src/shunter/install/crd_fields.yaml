@@ -81,6 +81,7 @@ ClusterQueue:
   queueingStrategy: string With StrictFIFO a job that does not fit holds up later ones, and with BestEffortFIFO it does not.
   preemption: object Which running jobs may be stopped to make room for one of its own.
   flavorFungibility: object Whether to try the next flavor before borrowing or preempting in this one.
+  admissionChecksStrategy: object The AdmissionChecks that a job must pass once it has its quota, each for all flavors or for some.
   admissionScope: object Orders jobs by how much their LocalQueues have used.
 LocalQueue:
   clusterQueue: string The ClusterQueue whose quota its jobs use.
@@ -93,3 +94,17 @@ ResourceFlavor:
   topologyName: string The Topology that says how near its nodes are to one another.
 Topology:
   levels: array The nodeLabel of each level, from the widest, such as a zone, to the narrowest, such as a host.
+AdmissionCheck:
+  controllerName: string The controller that answers the check. Shunter itself is kueue.x-k8s.io/provisioning-request.
+  parameters: object The apiGroup, kind and name of the controller's settings, such as a ProvisioningRequestConfig.
+ProvisioningRequestConfig:
+  provisioningClassName: string How the autoscaler is to provide the nodes, such as best-effort-atomic-scale-up.autoscaling.x-k8s.io.
+  parameters: object The settings of that class. A job adds to them with annotations that start with provreq.kueue.x-k8s.io/.
+  retryStrategy: object How often, and after what delay, a request that has failed is made again.
+  podSetUpdates: object The node selector that pods get from the details in the autoscaler's answer.
+  podSetMergePolicy: string Which roles are asked for as one. IdenticalPodTemplates or IdenticalWorkloadSchedulingRequirements.
+Workload:
+  active: boolean Set it to false to suspend the job, and to true to resume it.
+  priority: integer The job's priority. A value that is set here holds until the job itself asks for another.
+  queueName: string The job's LocalQueue.
+  podSets: array The count and the pod template of each of the job's roles.

@@ -18,6 +18,7 @@ from shunter.manifests.integrations.frameworks import MPI_JOB_V2
 from shunter.manifests.k8s.kinds import CRD
 from shunter.manifests.kubeflow.trainjob.names import EARLY_CONDITIONS
 from shunter.manifests.kubeflow.v1 import mpi_over_ssh
+from shunter.manifests.kueue import check_states
 from shunter.model.workloads import ApiKind, Object
 
 KUBEFLOW, TRAINER, KUEUE = GROUPS = "kubeflow.org", "trainer.kubeflow.org", "kueue.x-k8s.io"
@@ -52,6 +53,8 @@ class Definition(Struct, frozen=True):
     """The key under `spec` of the replica specs whose Workers `kubectl scale` changes. Empty if it cannot scale."""
     scheme: str = ""
     """The kind of job that needs this kind, as `--enable-scheme` names it. It is empty if every job does."""
+    status_schema: Object = {}
+    """The schemas of the fields of `status` that others write, or select by."""
 
     @property
     def name(self) -> str:
@@ -125,6 +128,23 @@ def _kueue_kind(kind: str, plural: str, *, namespaced: bool = False) -> ApiKind:
     return ApiKind(KUEUE, "v1beta2", kind, plural, namespaced)
 
 
+def _keyed_list(key: str, **others: Object) -> Object:
+    """Return the schema of a list in which each entry can be applied by a controller of its own."""
+    entry = {
+        "type": "object",
+        _KEEPS_UNKNOWN: True,
+        "required": [key],
+        "properties": {key: {"type": "string"}} | others,
+    }
+    return {"type": "array", "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key], "items": entry}
+
+
+def _condition(name: str, field: str) -> str:
+    return f'.status.conditions[?(@.type=="{name}")].{field}'
+
+
+WORKLOAD = _kueue_kind("Workload", "workloads", namespaced=True)
+_RESERVED_IN = ".status.admission.clusterQueue"
 DEFINITIONS = (
     _v1_job_definition("PyTorchJob", "PyTorch", "pytorchReplicaSpecs"),
     _v1_job_definition("TFJob", "TensorFlow"),
@@ -219,6 +239,47 @@ DEFINITIONS = (
         (Column("Widest Level", ".spec.levels[0].nodeLabel"),),
         has_status=False,
     ),
+    Definition(
+        _kueue_kind("AdmissionCheck", "admissionchecks"),
+        "A condition that a job must meet once it has its quota, and the controller that answers for it.",
+        ("ac",),
+        (
+            Column("Controller", ".spec.controllerName"),
+            Column("Active", _condition("Active", "status")),
+            Column("Message", _condition("Active", "message"), wide=True),
+        ),
+        status_schema={"conditions": _keyed_list("type")},
+    ),
+    Definition(
+        _kueue_kind("ProvisioningRequestConfig", "provisioningrequestconfigs"),
+        "How an admission check asks the Cluster Autoscaler for a job's nodes.",
+        ("prc",),
+        (Column("Class", ".spec.provisioningClassName"),),
+        has_status=False,
+    ),
+    Definition(
+        WORKLOAD,
+        "A job's place in its queue. Shunter writes one for each job, and reads back only active, priority and checks.",
+        ("wl", "kwl", "kueueworkload", "kueueworkloads"),
+        (
+            Column("Queue", ".spec.queueName"),
+            Column("Reserved in", _RESERVED_IN),
+            Column("Admitted", _condition("Admitted", "status")),
+            Column("Finished", _condition("Finished", "status")),
+            Column("Reason", ".status.conditions[-1:].reason"),
+            Column("Message", ".status.conditions[-1:].message", wide=True),
+        ),
+        {"active": True},
+        status_schema={
+            "conditions": _keyed_list("type"),
+            "admission": {"type": "object", _KEEPS_UNKNOWN: True, "properties": {"clusterQueue": {"type": "string"}}},
+            "admissionChecks": _keyed_list(
+                "name",
+                state={"type": "string", "enum": list(check_states.STATES)},
+                requeueAfterSeconds={"type": "integer", "format": "int32"},
+            ),
+        },
+    ),
 )
 
 
@@ -249,6 +310,7 @@ def _crd_version(definition: Definition, name: str) -> Object:
             "statusReplicasPath": ".status.replicaStatuses.Worker.active",
             "labelSelectorPath": ".status.replicaStatuses.Worker.selector",
         }
+    selectable = [{"jsonPath": _RESERVED_IN}] if definition.api == WORKLOAD else []
     columns = [
         {"name": column.name, "type": column.type, "jsonPath": column.path} | ({"priority": 1} if column.wide else {})
         for column in (*definition.columns, Column("Age", ".metadata.creationTimestamp", "date"))
@@ -259,7 +321,7 @@ def _crd_version(definition: Definition, name: str) -> Object:
         "storage": name == definition.api.version,
         "schema": {"openAPIV3Schema": _schema(definition, name)},
         "additionalPrinterColumns": columns,
-    } | ({"subresources": subresources} if subresources else {})
+    } | {key: value for key, value in (("subresources", subresources), ("selectableFields", selectable)) if value}
 
 
 def _schema(definition: Definition, version: str) -> Object:
@@ -271,6 +333,8 @@ def _schema(definition: Definition, version: str) -> Object:
         for path, text in fields.items() if definition.api.kind in kinds.split() else ():
             type_name, _, description = text.partition(" ")
             _declare(root, path, type_name)["description"] = description
+    if definition.status_schema:
+        root["properties"]["status"] = _open_schema() | {"properties": definition.status_schema}
     return root
 
 

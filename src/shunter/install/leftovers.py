@@ -6,7 +6,6 @@ from shunter.kube.upstream_controllers import KUEUE as UPSTREAM_KUEUE
 from shunter.model.workloads import Object
 
 WORKLOAD = KindName("Workload", "", KUEUE)
-UNUSED_KINDS = (WORKLOAD, KindName("AdmissionCheck", "", KUEUE))
 _WEBHOOK_ENDINGS = ("kubeflow.org", ".kb.io")
 """How the names of upstream's webhooks end. The second is Kubebuilder's, which other projects have too."""
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from shunter.core.frameworks.runtimes import RUNTIMES
 from shunter.install import db_manager
 from shunter.install.crd_conversion import KUEUE_CRDS
-from shunter.install.crds import DEFINITIONS, KUEUE, TRAINER
+from shunter.install.crds import DEFINITIONS, TRAINER, WORKLOAD
 from shunter.install.endpoint import CERTIFICATE_SECRET
 from shunter.install.labels import our_object
 from shunter.install.namespaces import SHARED_NAMESPACES
 from shunter.install.scope import Scope
+from shunter.kube import autoscalers
 from shunter.kube.operator_options import CONFIG_MAP, LAST_VALID_CONFIG_MAP, NAME, KindName, Options
 from shunter.kube.upstream_controllers import LEASE_NAMES
 from shunter.manifests.k8s import kinds
@@ -51,11 +52,9 @@ def cluster_rules(options: Options, resolve: Resolver) -> list[Rule]:
     """Return the rules of the operator's ClusterRole. `resolve` finds the plural of a kind that an option names."""
     scope = Scope.of(options)
     frameworks = [each.api for each in scope.frameworks]
-    with_status = [each.api for each in DEFINITIONS if each.api.kind in ("ClusterQueue", "LocalQueue", "Cohort")]
+    with_status = [each.api for each in DEFINITIONS if each.api.group == WORKLOAD.group and each.has_status]
     # For HAMi's node lock and handshake, and the extender's binds.
     extender = [Rule("", ("nodes",), ("get", "patch")), Rule("", ("pods/binding",), ("create",))]
-    # Without training kinds, `create` is only for the dry runs that show what a job's pods will be.
-    create = ("create",) if scope.training or scope.frameworks else ()
     return [
         Rule("", ("nodes", "namespaces", "resourcequotas"), WATCH),
         *allow([kinds.LIMIT_RANGE, kinds.RUNTIME_CLASS, kinds.MUTATING], WATCH),
@@ -64,9 +63,16 @@ def cluster_rules(options: Options, resolve: Resolver) -> list[Rule]:
         *(extender if options.scheduler_name else ()),
         Rule("scheduling.k8s.io", ("priorityclasses",), WATCH),
         Rule("", ("events",), ("create", "patch")),
-        Rule("", ("pods",), (*READ, *create, "patch", "delete")),
+        # Without training kinds, `create` is only for placeholders, and for dry runs of a job's pods.
+        Rule("", ("pods",), (*READ, "create", "patch", "delete")),
         *allow(scope.queues, (*WATCH, "patch")),
         *allow(with_status, ("patch",), "status"),
+        *allow([WORKLOAD], (*WATCH, "create", "patch", "delete")),
+        # To find an autoscaler, and to ask it for nodes.
+        Rule("", ("configmaps",), WATCH, (autoscalers.STATUS_CONFIG_MAP,)),
+        Rule(autoscalers.NODE_POOL.group, ("nodepools",), WATCH),
+        *allow([kinds.PROVISIONING_REQUEST], (*WATCH, "create", "delete")),
+        *allow([kinds.POD_TEMPLATE], ("create", "delete")),
         *allow(frameworks, (*READ, "patch")),
         *allow((each.api for each in scope.frameworks if each.is_batch_job or each.stops), ("patch",), "status"),
         *_training_rules(options, scope),
@@ -77,8 +83,6 @@ def cluster_rules(options: Options, resolve: Resolver) -> list[Rule]:
         *allow([kinds.CLUSTER_ROLE_BINDING], WATCH),
         Rule(kinds.LEASE.group, ("leases",), WATCH, LEASE_NAMES),
         Rule("", ("configmaps",), WATCH, ("kueue-manager-config",)),
-        Rule(KUEUE, ("workloads",), (*WATCH, "patch")),
-        Rule(KUEUE, ("admissionchecks",), ("list", "patch")),
         Rule(kinds.CRD.group, (kinds.CRD.plural,), (*WATCH, "patch"), KUEUE_CRDS),
         Rule(
             kinds.MUTATING.group,
@@ -198,11 +202,11 @@ def user_roles(options: Options) -> list[Object]:
     """Return the ClusterRoles for users, and the binding that lets everyone read ClusterTrainingRuntimes.
 
     The roles are aggregated into Kubernetes' own `view` and `edit`, and so into `admin`. They let nobody write a
-    status, a queue or a Trial.
+    status, a queue, a Workload or a Trial. One more role, bound to nobody, is for admission checks' controllers.
     """
     scope = Scope.of(options)
     scaled = [each.api for each in DEFINITIONS if each.scaled and each.api in scope.training]
-    viewing = allow([*scope.training, *scope.tuning, *scope.runtimes, *scope.queues], READ)
+    viewing = allow([*scope.training, *scope.tuning, *scope.runtimes, *scope.queues, WORKLOAD], READ)
     viewing += allow(scaled, ("get",), "scale")
     editing = allow([*scope.submitted, *(api for api in scope.runtimes if api.namespaced)], WRITE)
     editing += allow(scaled, ("update", "patch"), "scale")
@@ -215,6 +219,11 @@ def user_roles(options: Options) -> list[Object]:
         )
         for verb, rules in (("view", viewing), ("edit", viewing + editing))
     ]
+    checked = [WORKLOAD, *(api for api in scope.queues if api.kind == "AdmissionCheck")]
+    answering = [*allow(checked, READ), *allow(checked, ("get", "update", "patch"), "status")]
+    roles.append(
+        our_object(kinds.CLUSTER_ROLE, f"{NAME}-check-controller", rules=[rule.as_object() for rule in answering])
+    )
     # A RoleBinding cannot grant these, and no SDK can submit a job without them.
     public = allow((api for api in scope.runtimes if not api.namespaced), READ)
     return roles + (role_and_binding(f"{NAME}-runtimes", "", public, EVERYONE) if public else [])

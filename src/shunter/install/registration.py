@@ -7,7 +7,7 @@ A call costs the API server about as much as a write, and fails while no replica
 import json
 from collections.abc import Iterable
 
-from shunter.install.crds import KUEUE
+from shunter.install.crds import KUEUE, WORKLOAD
 from shunter.install.endpoint import GPU_PODS, MUTATE, TRIAL_PODS, VALIDATE, client_config
 from shunter.install.labels import our_object
 from shunter.install.scope import Scope
@@ -134,6 +134,10 @@ def configurations(options: Options, user: str) -> dict[ApiKind, Object]:
     validating = [
         webhook("training", VALIDATE, _rules([*scope.submitted, *scope.runtimes]), _IS_NEW_OR_CHANGED),
         webhook("queues", VALIDATE, _rules(scope.queues), _IS_NEW_OR_CHANGED),
+        # The operator undoes what gets past it, and Kueue must not depend on it.
+        webhook(
+            "workloads", VALIDATE, _rules([WORKLOAD]), f"oldObject == null || ({_SPEC_DIFFERS})", failurePolicy="Ignore"
+        ),
         webhook("queued", VALIDATE, queued + serving, _IS_NEW_OR_CHANGED, objectSelector=labelled),
         webhook(
             "settings",

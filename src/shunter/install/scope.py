@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shunter.install.crds import KUEUE, TRAINER, definitions
+from shunter.install.crds import KUEUE, TRAINER, WORKLOAD, definitions
 from shunter.kube.operator_options import Options
 from shunter.manifests.integrations.frameworks import Framework, read_frameworks
 from shunter.manifests.k8s.kinds import POD
@@ -20,7 +20,7 @@ class Scope(NamedTuple):
     """The kinds of `frameworks`, and plain pods."""
     runtimes: list[ApiKind]
     queues: list[ApiKind]
-    """Kueue's kinds."""
+    """Kueue's kinds, but for Workload."""
     tuning: list[ApiKind]
     """Experiment and Trial."""
 
@@ -39,6 +39,6 @@ class Scope(NamedTuple):
             frameworks,
             [each.api for each in frameworks] + ([POD] if options.handles(POD.kind) else []),
             [each.api for each in defined if each.api.group == TRAINER and not each.is_job],
-            [each.api for each in defined if each.api.group == KUEUE],
+            [each.api for each in defined if each.api.group == KUEUE and each.api != WORKLOAD],
             [each.api for each in defined if each.is_tuning],
         )

@@ -21,7 +21,8 @@ from shunter.manifests.integrations.common import GATES
 from shunter.manifests.integrations.frameworks import Framework, read_frameworks
 from shunter.manifests.k8s import kinds
 from shunter.manifests.k8s.kinds import POD
-from shunter.manifests.k8s.names import GATE, QUEUE
+from shunter.manifests.k8s.names import GATE, PLACEHOLDER, QUEUE
+from shunter.manifests.k8s.placeholders import is_placeholder
 from shunter.manifests.katib.names import EXPERIMENT
 from shunter.manifests.parsing.paths import at, json_patch, with_value
 from shunter.model.errors import UnavailableError
@@ -32,6 +33,7 @@ _STOP_SECONDS = 120
 _PAUSE_SECONDS = 0.5
 _GATES = ("spec", "schedulingGates")
 _INSTALLED_KINDS = (
+    kinds.PRIORITY_CLASS,
     kinds.DISRUPTION_BUDGET,
     kinds.SERVICE,
     kinds.SECRET,
@@ -67,6 +69,8 @@ class Uninstaller:
         self._stop_operator()
         for crd in self._taken_over_crds():
             self._release_conversion(crd)
+        for pod in filter(is_placeholder, api.list(POD, selector=PLACEHOLDER)):
+            api.delete(POD, pod["metadata"]["namespace"], pod["metadata"]["name"], grace_seconds=0)
         self._free_pods((GATE,) if has_kueue else GATES, finalizers=not has_kueue)
         for framework in read_frameworks(options.frameworks):
             self._free_jobs(framework, has_kueue)

@@ -122,7 +122,7 @@ def _warn_of_ignored_keys(metadata: Field, labels: dict[str, str], annotations: 
             if key in misplaced:
                 metadata[part].peek(key).warn(f"ignored: it belongs under metadata.{other}")
             elif key in _UNSUPPORTED:
-                metadata[part].peek(key).warn("ignored: Shunter has no Workload objects")
+                metadata[part].peek(key).warn("ignored: a job has one Workload, which Shunter makes from the job")
             elif key.startswith(("shunter/", _KUEUE)) and key not in _KNOWN_KEYS:
                 prefix, _, name = key.partition("/")
                 hint = near_miss(name, tuple(each.partition("/")[2] for each in supported if each.startswith(prefix)))

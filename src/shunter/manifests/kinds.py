@@ -12,7 +12,7 @@ from shunter.manifests.k8s.names import AUTOSCALED
 from shunter.manifests.katib.names import EXPERIMENT
 from shunter.manifests.kubeflow.kinds import TRAINING_KINDS
 from shunter.manifests.kubeflow.trainjob import RUNTIME_KINDS
-from shunter.manifests.kueue import configuration, queue_kinds
+from shunter.manifests.kueue import checks, configuration, queue_kinds
 from shunter.manifests.parsing.fields import Field
 from shunter.model.queues import QueueObject
 
@@ -39,6 +39,8 @@ KINDS = {
     "Cohort": Kind(_KUEUE_SINCE_ALPHA, queue_kinds.read_cohort),
     "WorkloadPriorityClass": Kind(_KUEUE, queue_kinds.read_priority_class),
     "Topology": Kind(_KUEUE_SINCE_ALPHA, queue_kinds.read_topology),
+    "AdmissionCheck": Kind(_KUEUE, checks.read_admission_check),
+    "ProvisioningRequestConfig": Kind(_KUEUE, checks.read_provisioning_config),
     "Namespace": Kind(("v1",), read_namespace),
     "Configuration": Kind(
         tuple(f"config.{version}" for version in _KUEUE), configuration.read_configuration, scope="unnamed"

@@ -12,13 +12,15 @@ from shunter.manifests.katib.names import EXPERIMENT
 from shunter.manifests.katib.trial_template import config_map_of
 from shunter.manifests.kinds import JOB_KINDS, KINDS, WORK_KINDS, is_runtime, key_of
 from shunter.manifests.kubeflow.trainjob import read_runtime
+from shunter.manifests.kueue.served import CHECK_KINDS
 from shunter.manifests.parsing.fields import Field, near_miss
 from shunter.manifests.parsing.files import FoundObject, find_objects
 from shunter.manifests.parsing.objects import plain
 from shunter.manifests.parsing.problems import Report
+from shunter.manifests.refusals import NO_CHECKS_HERE
 from shunter.manifests.workloads import read_workload
 from shunter.model.limits import excess, size_of
-from shunter.model.queues import QueueObject
+from shunter.model.queues import ClusterQueue, QueueObject
 from shunter.model.submission import JobManifest
 from shunter.model.workloads import Object, Workload
 
@@ -152,6 +154,9 @@ class _Reader:
             root.finish()
             if found.kind == "Configuration" and self._destination.is_cluster and found.wrapper is None:
                 root.error(_BARE_CONFIGURATION)
+            needs_checks = isinstance(read, ClusterQueue) and read.checks
+            if (needs_checks or found.kind in CHECK_KINDS) and not self._destination.is_cluster:
+                root.error(NO_CHECKS_HERE)
             if self._register(found, read, body):
                 self.objects.append(read)
         elif is_runtime(found.kind):

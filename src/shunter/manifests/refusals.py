@@ -4,13 +4,9 @@ from shunter.manifests.hami.resources import MIG_PREFIX, NO_MIG
 from shunter.manifests.k8s.names import QUEUE
 from shunter.manifests.parsing.fields import Field
 
-NO_ADMISSION_CHECKS = "admission checks are not supported: a job is admitted once it has quota and room"
+NO_CHECKS_HERE = "admission checks need a cluster, since their controllers answer in Workload objects"
 NO_MULTIKUEUE = "MultiKueue is not supported: jobs run where they are submitted"
 NO_DRA = "DRA is not supported, since its claims would slip past GPU quota; ask for nvidia.com/gpu instead"
-_NO_PROVISIONING = (
-    "provisioning requests are not supported; for nodes that are made on demand, "
-    'annotate their ResourceFlavor with shunter/autoscaled: "true"'
-)
 NOT_QUEUED = f"Shunter does not queue this kind; on a cluster, put the label {QUEUE} on its pods, and not on it"
 
 UNQUEUED_KINDS = (
@@ -19,9 +15,7 @@ UNQUEUED_KINDS = (
 )
 """Well-known kinds that run pods, and that Shunter does not queue as a whole."""
 REFUSED_KINDS = {
-    "AdmissionCheck": NO_ADMISSION_CHECKS,
-    "Workload": "Workloads are not applied: Shunter queues jobs themselves; apply the job",
-    **dict.fromkeys(("ProvisioningRequestConfig", "ProvisioningRequest"), _NO_PROVISIONING),
+    "Workload": "Workloads are not applied: Shunter makes one for each job; apply the job",
     **dict.fromkeys(("MultiKueueConfig", "MultiKueueCluster"), NO_MULTIKUEUE),
     **dict.fromkeys(("ResourceClaim", "ResourceClaimTemplate", "DeviceClass", "ResourceSlice"), NO_DRA),
     "Trial": "Trials are not applied: an Experiment makes its own; apply the Experiment",

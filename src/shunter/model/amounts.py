@@ -1,4 +1,4 @@
-"""Formats amounts of quota for people to read."""
+"""Formats amounts of quota for people to read, and as Kubernetes writes them."""
 
 from shunter.model.queues import CPU, GPU, GPU_CORES, GPU_MEMORY, PODS, TOTAL_GPU_CORES, TOTAL_GPU_MEMORY
 from shunter.model.resources import MIB, is_in_bytes
@@ -28,3 +28,13 @@ def describe_amount(resource: str, amount: int) -> str:
     if resource in (GPU, PODS):
         return plural(amount, "GPU" if resource == GPU else "pod")
     return f"{format_amount(resource, amount)} {_NOUNS.get(resource, resource)}"
+
+
+def to_quantity(resource: str, amount: float) -> str:
+    """Format an amount in whole units exactly, as Kubernetes would write the quantity."""
+    if amount != int(amount):
+        return f"{round(amount * 1000)}m"
+    for suffix, power in (("Ti", 40), ("Gi", 30), ("Mi", 20), ("Ki", 10)):
+        if is_in_bytes(resource) and amount and amount % 2**power == 0:
+            return f"{int(amount) >> power}{suffix}"
+    return str(int(amount))

@@ -20,6 +20,8 @@ GPU_MEMORY = "nvidia.com/gpumem"
 GPU_CORES = "nvidia.com/gpucores"
 TOTAL_GPU_MEMORY = "nvidia.com/total-gpumem"
 TOTAL_GPU_CORES = "nvidia.com/total-gpucores"
+PROVISIONING_CONTROLLER = "kueue.x-k8s.io/provisioning-request"
+"""The `controllerName` of the admission checks that Shunter itself answers."""
 
 
 class StopPolicy(StrEnum):
@@ -67,6 +69,13 @@ class Preemption(Struct, frozen=True):
     """The highest priority that may be evicted for a job that borrows."""
 
 
+class CheckRule(Struct, frozen=True):
+    """One of a ClusterQueue's admission checks, and the flavors whose jobs must pass it. With none, all jobs must."""
+
+    name: str
+    flavors: tuple[str, ...] = ()
+
+
 class Applied(Struct, frozen=True, tag=True, kw_only=True, omit_defaults=True):
     """The base of every queue object that an administrator applies."""
 
@@ -94,6 +103,11 @@ class ClusterQueue(Applied, frozen=True, kw_only=True):
     """This and `min_run_seconds` override the `Defaults`, unless they are None."""
     problem: str = ""
     """Why its manifest in a cluster cannot be read. It then admits nothing."""
+    checks: tuple[CheckRule, ...] = ()
+
+    def checks_for(self, flavors: Iterable[str]) -> tuple[str, ...]:
+        """Return the names of the admission checks that a job on these flavors must pass."""
+        return tuple(each.name for each in self.checks if not (each.flavors and set(each.flavors).isdisjoint(flavors)))
 
 
 class LocalQueue(Applied, frozen=True, kw_only=True):
@@ -114,6 +128,8 @@ class ResourceFlavor(Applied, frozen=True, kw_only=True):
     topology: str | None = None
     autoscaled: bool = False
     """Its nodes are made on demand, so jobs are admitted to it on quota alone."""
+    fixed: bool = False
+    """The cluster's autoscaler adds no node to it."""
 
 
 class Cohort(Applied, frozen=True, kw_only=True):
@@ -129,6 +145,31 @@ class WorkloadPriorityClass(Applied, frozen=True, kw_only=True):
 class Topology(Applied, frozen=True, kw_only=True):
     levels: tuple[str, ...]
     """Node labels, the widest first."""
+
+
+class AdmissionCheck(Applied, frozen=True, kw_only=True):
+    """A condition that a job must meet once it has its quota, and the controller that says whether it does."""
+
+    controller: str
+    config: str = ""
+    """The name of its ProvisioningRequestConfig, if Shunter is its controller."""
+    active: bool = False
+    """Whether another controller has said, in its status, that it answers this check."""
+
+
+class ProvisioningRequestConfig(Applied, frozen=True, kw_only=True):
+    """How a job's nodes are asked of the Cluster Autoscaler."""
+
+    provisioning_class: str
+    parameters: dict[str, str] = {}
+    managed_resources: tuple[str, ...] = ()
+    """Nodes are asked for only for the roles that request one of these. With none, they are for every role."""
+    most_retries: int = 3
+    first_backoff_seconds: int = 60
+    longest_backoff_seconds: int = 1800
+    node_selector: dict[str, str] = {}
+    """By node label, the key in the request's `provisioningClassDetails` whose value the pods must select."""
+    merge_policy: Literal["", "IdenticalPodTemplates", "IdenticalWorkloadSchedulingRequirements"] = ""
 
 
 class Namespace(Applied, frozen=True, kw_only=True):
@@ -192,7 +233,16 @@ class Configuration(Applied, frozen=True, kw_only=True):
 
 
 QueueObject = (
-    ClusterQueue | LocalQueue | ResourceFlavor | Cohort | WorkloadPriorityClass | Topology | Namespace | Configuration
+    ClusterQueue
+    | LocalQueue
+    | ResourceFlavor
+    | Cohort
+    | WorkloadPriorityClass
+    | Topology
+    | Namespace
+    | Configuration
+    | AdmissionCheck
+    | ProvisioningRequestConfig
 )
 
 
@@ -204,6 +254,8 @@ class Defaults(Struct, frozen=True):
     backfill_wait_seconds: float = 600
     by_user: bool = False
     """Queues that have no order of their own serve first the owner who has used least."""
+    autoscaler: str = ""
+    """What adds nodes to the cluster for pods that cannot be scheduled, such as `Karpenter`, if anything does."""
 
 
 _Kind = TypeVar("_Kind", bound=Applied)
@@ -219,6 +271,8 @@ class Catalog:
         self.flavors = self._named(ResourceFlavor)
         self.priority_classes = self._named(WorkloadPriorityClass)
         self.topologies = self._named(Topology)
+        self.checks = self._named(AdmissionCheck)
+        self.provisioning_configs = self._named(ProvisioningRequestConfig)
         self.namespaces = self._named(Namespace)
         self.configuration = self._named(Configuration).get("", Configuration())
         self.local_queues = {(each.namespace, each.name): each for each in self if isinstance(each, LocalQueue)}
@@ -235,6 +289,17 @@ class Catalog:
         """Return whether the selector matches the namespace's labels, which always include its name."""
         declared = self.namespaces.get(namespace)
         return selects(selector, (declared.labels if declared else {}) | {NAMESPACE_NAME_LABEL: namespace})
+
+    def check_fault(self, name: str) -> str:
+        """Return why no job could pass the admission check of this name, or "" if the check is active."""
+        check = self.checks.get(name)
+        if check is None:
+            return f"there is no AdmissionCheck {name}; apply it"
+        if check.controller != PROVISIONING_CONTROLLER:
+            return "" if check.active else f"{check.controller} has not marked AdmissionCheck {name} as Active"
+        if check.config not in self.provisioning_configs:
+            return f"AdmissionCheck {name} needs the ProvisioningRequestConfig {check.config}; apply it"
+        return ""
 
     def _named(self, kind: type[_Kind]) -> dict[str, _Kind]:
         """Return the objects of one kind, by name."""

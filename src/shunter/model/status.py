@@ -13,6 +13,7 @@ from shunter.model.resources import Grant, Plan
 from shunter.model.state import JobState, StepState
 
 _STEADY_SECONDS = 600
+_NO_UPDATE = facts.PodSetUpdate()
 
 
 class StepStatus(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -79,6 +80,25 @@ class JobStatus(Struct, frozen=True, gc=False):
     """How many short attempts in a row were ended by a node's fault."""
     under_quota: bool = False
     """Whether it joined a LocalQueue named `default`, and so never falls back to the built-in queue."""
+
+    # Of a job that gets its quota before its room. They last until it is queued again or ends.
+    hold: facts.QuotaReserved | None = None
+    checks_passed: facts.ChecksPassed | None = None
+    holds: int = 0
+    """How many holds there have been, which tells one from the next."""
+
+    @property
+    def waiting_hold(self) -> facts.QuotaReserved | None:
+        """Return the hold of a job that has quota and no room: it waits for its checks, or to be placed."""
+        return self.hold if self.state is JobState.QUEUED and self.reservation is None else None
+
+    @property
+    def awaits_checks(self) -> bool:
+        return self.hold is not None and bool(self.hold.checks) and self.checks_passed is None
+
+    def update_for(self, role: str) -> facts.PodSetUpdate:
+        """Return what the job's admission checks add to the pods of this role."""
+        return (self.checks_passed and self.checks_passed.updates.get(role)) or _NO_UPDATE
 
     def avoided_nodes(self, now: float) -> tuple[str, ...]:
         """Return the nodes that the job still keeps off, because they lately turned it away."""
@@ -175,7 +195,11 @@ def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
         case facts.Reserved():
             return replace(status, reservation=fact, reclaims=status.reclaims + fact.across_queues)
         case facts.Unreserved():
-            return replace(status, reservation=None)
+            return replace(status, reservation=None, hold=None, checks_passed=None)
+        case facts.QuotaReserved():
+            return replace(status, reservation=None, retry_at=None, hold=fact, holds=status.holds + 1)
+        case facts.ChecksPassed():
+            return replace(status, checks_passed=fact)
         case facts.StepPlaced():
             status = replace(status, steps=status.steps | {fact.step: replace(status.steps[fact.step], bound=True)})
             if moved := fact.moved:
@@ -192,7 +216,7 @@ def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
                 status,
                 intent=fact.intent,
                 failure=None,
-                failures=status.failures - (status.failure is not None),
+                failures=status.failures - (status.failure is not None and status.state.has_processes),
                 evicted=True,
                 last_eviction=fact,
                 reclaims=0 if fact.by_newer else status.reclaims,
@@ -238,4 +262,6 @@ def _all_have_started(status: JobStatus) -> bool:
 def _without_attempt(status: JobStatus, state: JobState, at: float) -> JobStatus:
     """Return the status moved to a state in which no attempt is open, with any attempt's run time added up."""
     spent = status.run_seconds(at)
+    if status.hold:
+        status = replace(status, hold=None, checks_passed=None)
     return replace(status, state=state, spent_seconds=spent, retry_at=None, intent=None, reservation=None, warnings=())

@@ -10,6 +10,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from shunter.model.constraints import Toleration
 from shunter.model.resources import Assignment, Grant, Plan
 from shunter.model.state import JobState
 
@@ -62,6 +63,7 @@ class Cause(StrEnum):
     DRAINED = "Drained"
     DISPLACED = "Displaced"
     RESIZED = "Resized"
+    ADMISSION_CHECK = "AdmissionCheck"
 
     @property
     def is_preemption(self) -> bool:
@@ -109,19 +111,49 @@ class Reprioritized(Fact, frozen=True, omit_defaults=True):
     caller: str | None = None
 
 
-class Reserved(Fact, frozen=True):
+class Reserved(Fact, frozen=True, omit_defaults=True):
     """This room and quota are held for the job while others leave them. `victims` names those it evicted."""
 
     plan: Plan
     grant: Grant
     victims: tuple[str, ...] = ()
     across_queues: bool = False
+    checks: tuple[str, ...] | None = None
+    """Unless this is None, the job does not start once they have left, but gets a `QuotaReserved` with these checks."""
 
 
 class Unreserved(Fact, frozen=True):
     """The job has lost its reservation, and is pending again."""
 
     message: str
+
+
+class QuotaReserved(Fact, frozen=True):
+    """The job holds this quota and no room, so the plan names no node. It is placed once these checks have passed.
+
+    With no checks, it waits only for an autoscaler to add nodes.
+    """
+
+    plan: Plan
+    grant: Grant
+    checks: tuple[str, ...] = ()
+
+
+class PodSetUpdate(Struct, frozen=True, omit_defaults=True):
+    """What admission checks add to the pods of one role."""
+
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    node_selector: dict[str, str] = {}
+    tolerations: tuple[Toleration, ...] = ()
+    provisioned: bool = False
+    """Whether a check has had nodes made for these pods."""
+
+
+class ChecksPassed(Fact, frozen=True, omit_defaults=True):
+    """All of the job's admission checks are Ready. `updates` is by role."""
+
+    updates: dict[str, PodSetUpdate] = {}
 
 
 class Admitted(Fact, frozen=True):
@@ -191,7 +223,10 @@ class StopRequested(Fact, frozen=True, omit_defaults=True):
 
 
 class Evicted(Fact, frozen=True):
-    """The attempt is being stopped, and spends no retry, even if it had failed. `by` is the job it makes way for."""
+    """The attempt is being stopped, and spends no retry, even if it had failed. `by` is the job it makes way for.
+
+    A job that holds only quota has no attempt, and loses that quota.
+    """
 
     cause: Cause
     message: str
@@ -234,6 +269,8 @@ Transition = (
     | Reprioritized
     | Reserved
     | Unreserved
+    | QuotaReserved
+    | ChecksPassed
     | Admitted
     | Launched
     | StepPlaced

@@ -251,6 +251,10 @@ class LocalQueueView(Struct, frozen=True, kw_only=True):
     """Its decayed past usage divided by its weight, if its ClusterQueue goes by that."""
     used: dict[str, dict[str, float]] = {}
     """What its jobs hold, by flavor and resource, in the units of `QuotaView`."""
+    holding: int = 0
+    """How many of its waiting jobs have their quota already, and wait for admission checks or for nodes."""
+    held: dict[str, dict[str, float]] = {}
+    """What those jobs hold, in the same form as `used`."""
 
 
 class QueueView(Struct, frozen=True, kw_only=True):

@@ -9,9 +9,8 @@ from collections.abc import Collection, Mapping
 from shunter.manifests.k8s.names import PRIORITY, PRIORITY_CLASS
 from shunter.model.job import DEFAULT_PRIORITY_CLASS
 from shunter.model.units import name_some
-from shunter.model.workloads import ApiKind, Object
+from shunter.model.workloads import Object
 
-POD_PRIORITY_CLASS = ApiKind("scheduling.k8s.io", "v1", "PriorityClass", "priorityclasses", namespaced=False)
 _BUILT_IN_PREFIX = "system-"
 
 

@@ -81,11 +81,22 @@ class _TraceBuilder:
                 self._close(span_id(job, "prerequisites"), fact.at, "ok")
             case facts.Reserved():
                 self.end_backoff(fact.at)
+                self._close(self._reservation, fact.at, "ok")
                 name = "preempt" if fact.victims else "wait for room"
-                self._reservation = span_id(job, "reservation", status.version)
-                self._open(self._reservation, self._wait, name, fact.at, {"shunter.victims": len(fact.victims)})
+                self._begin_stage(name, fact.at, {"shunter.victims": len(fact.victims)})
             case facts.Unreserved():
                 self._close(self._reservation, fact.at, "cancelled", fact.message)
+            case facts.QuotaReserved():
+                self.end_backoff(fact.at)
+                self._close(self._reservation, fact.at, "ok")
+                checks = {"shunter.checks": ",".join(fact.checks)} if fact.checks else {}
+                self._begin_stage("admission checks" if checks else "wait for nodes", fact.at, checks)
+            case facts.ChecksPassed():
+                self._close(self._reservation, fact.at, "ok")
+                self._begin_stage("wait for nodes", fact.at, {})
+            case facts.Evicted() if not status.state.has_processes:
+                self._close(self._reservation, fact.at, "cancelled", fact.message)
+                self._close(self._wait, fact.at, "cancelled")
             case facts.Admitted():
                 self._end_wait(fact.at, "ok")
                 self._open(attempt, self._root, f"attempt {status.attempt}", fact.at, {})
@@ -157,6 +168,11 @@ class _TraceBuilder:
         """Open the span of a wait, which is named `queue`, `backoff` or `suspended`."""
         self._wait, self._retry_at = span_id(self._job, name, self._status.version), None
         self._open(self._wait, self._root, name, at, {"shunter.queue": self._job.queue})
+
+    def _begin_stage(self, name: str, at: float, attributes: dict[str, Any]) -> None:
+        """Open the span of a part of the wait in which the job holds quota or room already."""
+        self._reservation = span_id(self._job, "reservation", self._status.version)
+        self._open(self._reservation, self._wait, name, at, attributes)
 
     def _end_wait(self, at: float, outcome: SpanStatus) -> None:
         """Close the span of the current wait, and that of its reservation."""

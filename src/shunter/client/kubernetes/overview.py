@@ -56,7 +56,7 @@ class ClusterOverview:
             local_queues.setdefault(at(each, ("spec", "clusterQueue")) or "", []).append(_local_queue_view(each))
         served = {each["metadata"]["name"]: each for each in listed["ClusterQueue"] or ()}
         for name, account in accounts.items():
-            for flavor, resource, amount in _reserved_amounts(served[name]):
+            for flavor, resource, amount in _amounts(served[name], "flavorsReservation"):
                 balance = account.balance(FlavorResource(flavor, resource))
                 balance.add(round(amount * 1000 if resource == CPU else amount))
         return [
@@ -201,7 +201,9 @@ def _queue_view(
         strategy="StrictFIFO" if spec and spec.strict else "BestEffortFIFO",
         active=active,
         message=message,
-        waiting=status.get("pendingWorkloads", 0) if manifest else sum(each.waiting for each in local_queues),
+        waiting=status.get("pendingWorkloads", 0) + _holding(status)
+        if manifest
+        else sum(each.waiting for each in local_queues),
         running=status.get("admittedWorkloads", 0) if manifest else sum(each.running for each in local_queues),
         share=at(status, ("fairSharing", "weightedShare")),
         quotas=tuple(_quota_view(quota, account) for quota in quotas if account),
@@ -216,19 +218,29 @@ def _quota_view(quota: Quota, account: Account) -> QuotaView:
 
 def _local_queue_view(manifest: Object) -> LocalQueueView:
     status, (active, message) = manifest.get("status") or {}, _active_condition(manifest)
-    used: dict[str, dict[str, float]] = {}
-    for flavor, resource, amount in _reserved_amounts(manifest):
+    used, held = dict[str, dict[str, float]](), dict[str, dict[str, float]]()
+    for flavor, resource, amount in _amounts(manifest, "flavorUsage" if "flavorUsage" in status else "flavorsUsage"):
         used.setdefault(flavor, {})[resource] = amount
+    for flavor, resource, amount in _amounts(manifest, "flavorsReservation"):
+        if more := amount - used.get(flavor, {}).get(resource, 0):
+            held.setdefault(flavor, {})[resource] = more
     return LocalQueueView(
         name=manifest["metadata"]["name"],
         namespace=manifest["metadata"]["namespace"],
         active=active,
         message=message,
-        waiting=status.get("pendingWorkloads", 0),
+        waiting=status.get("pendingWorkloads", 0) + _holding(status),
+        holding=_holding(status),
         running=status.get("admittedWorkloads", 0),
         usage=None,
         used=used,
+        held=held,
     )
+
+
+def _holding(status: Object) -> int:
+    """Return how many of a queue's jobs have their quota and have not started."""
+    return int(max(0, status.get("reservingWorkloads", 0) - status.get("admittedWorkloads", 0)))
 
 
 def _active_condition(manifest: Object) -> tuple[bool, str]:
@@ -239,8 +251,8 @@ def _active_condition(manifest: Object) -> tuple[bool, str]:
     return False, UNSEEN.message
 
 
-def _reserved_amounts(manifest: Object) -> Iterator[tuple[str, str, float]]:
-    """Yield the flavor, resource and amount of each reservation in a queue's status."""
-    for flavor in at(manifest, ("status", "flavorsReservation")) or ():
+def _amounts(manifest: Object, key: str) -> Iterator[tuple[str, str, float]]:
+    """Yield the flavor, resource and amount of each entry under this key of a queue's status."""
+    for flavor in at(manifest, ("status", key)) or ():
         for resource in flavor.get("resources") or ():
             yield flavor["name"], resource["name"], float(parse_quantity(resource.get("total", 0)) or 0)

@@ -72,7 +72,7 @@ class Cache:
 
     def _other_room(self, reservation: AdmittedJob) -> Plan | None:
         """Return a plan outside the reserved room that costs the same quota, or None."""
-        if reservation.queue is None:
+        if reservation.queue is None or reservation.status.hold:
             return None
         nodes = reservation.status.avoided_nodes(reservation.since)
         options = reservation.queue.flavor_options(without_nodes(reservation.job.roles, nodes))
@@ -80,7 +80,8 @@ class Cache:
             options = options.with_replicas(sum(place.role == options.elastic.name for place in reservation.plan))
         with self.cluster.simulate_taken(reservation.plan, -1):
             for assignment in options.assignments:
-                if assignment.costs == reservation.costs and (plan := self.cluster.plan(assignment.gang)) is not None:
+                is_alike = assignment.costs == reservation.costs and assignment.checks is None
+                if is_alike and (plan := self.cluster.plan(assignment.gang)) is not None:
                     return assignment.complete_plan(plan)
             return None
 

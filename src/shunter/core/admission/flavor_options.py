@@ -45,19 +45,44 @@ class _RoleChoice(NamedTuple):
     placed: bool
     charges: Callable[[int | None], tuple[Charge, ...]]
     """Returns a replica's charges, given its cards' memory, or None for the most that it could get."""
+    grows: bool = False
+    """Whether an autoscaler may add nodes for it."""
+
+
+class HeldQuota(NamedTuple):
+    """The quota that a job holds while it waits to be placed."""
+
+    costs: Costs
+    checked_flavors: frozenset[tuple[str, str]] | None
+    """The pairs of a role and a flavor for which it has passed admission checks. With None, it may change flavors."""
+    provisioned: frozenset[str]
+    """The roles whose nodes a check has had made."""
 
 
 class FlavorAssignment:
     """A choice of flavors for every role of a job, with its `costs` in quota and the `gang` that must be placed."""
 
-    def __init__(self, choices: tuple[_RoleChoice, ...], account: Account, cluster: Cluster) -> None:
-        self._choices, self._cluster = choices, cluster
+    def __init__(
+        self,
+        choices: tuple[_RoleChoice, ...],
+        account: Account,
+        cluster: Cluster,
+        *,
+        checks: tuple[str, ...] | None = None,
+        held: Costs = (),
+    ) -> None:
+        """Unless `checks` is None, the job gets only its quota, and is placed later. `held` is not charged again."""
+        if checks is not None:
+            choices = tuple(choice._replace(placed=False) for choice in choices)
+        self._choices, self._cluster, self.checks = choices, cluster, checks
         self._grant = Grant(account.name, {choice.request.role: choice.charges(None) for choice in choices})
         self.gang: Gang = tuple(choice.request for choice in choices if choice.placed)
         self.flavors = tuple(dict.fromkeys(name for choice in choices for name in choice.flavors))
         self.costs = total_costs(
             self._grant, {choice.request.role: choice.request.count for choice in choices}, account
         )
+        if held:
+            self.costs = tuple((each, max(0, amount - dict(held).get(each, 0))) for each, amount in self.costs)
         self.quota_keys = frozenset(balance.quota_key for balance, _ in self.costs)
         self._placeable = -1, False
 
@@ -81,7 +106,7 @@ class FlavorAssignment:
         places = iter(placed)
         return tuple(
             next(places) if is_placed else Assignment(f"{request.role}-{index}", "", request.resources)
-            for request, _, is_placed, _ in self._choices
+            for request, _, is_placed, *_ in self._choices
             for index in range(request.count)
         )
 
@@ -114,20 +139,26 @@ def total_costs(grant: Grant, replicas: dict[str, int], account: Account) -> Cos
 class FlavorOptions:
     """The possible `assignments` for a job in a queue, in its order of flavors, and `refusals` for the others."""
 
-    def __init__(self, roles: tuple[Role, ...], queue: ClusterQueue | None, account: Account, site: Site) -> None:
-        self._roles, self._queue, self._account, self._site = roles, queue, account, site
+    def __init__(
+        self, roles: tuple[Role, ...], queue: ClusterQueue | None, account: Account, site: Site, held: HeldQuota | None
+    ) -> None:
+        self._roles, self._queue, self._account, self._site, self._held = roles, queue, account, site, held
         self._groups = queue.groups if queue else ()
         self._smaller: dict[int, FlavorOptions] = {}
         self.elastic = next((role for role in roles if (role.min_replicas or role.replicas) < role.replicas), None)
         """The role that may start with fewer replicas, if there is one."""
         self.refusals: list[Reason] = []
-        self.assignments = tuple(filter(self._is_possible, self.all_assignments()))
+        possible = list(filter(self._is_possible, self.all_assignments()))
+        self.on_new_nodes = tuple(each for each in possible if each.checks == ())
+        """The assignments under which it holds quota while an autoscaler adds nodes. They are the last resort."""
+        self.preferred = tuple(each for each in possible if each.checks != ())
+        self.assignments = self.preferred + self.on_new_nodes
 
     def with_replicas(self, count: int) -> "FlavorOptions":
         """Return the options of the same job with only so many replicas of its elastic role."""
         if count not in self._smaller:
             roles = tuple(replace(role, replicas=count) if role is self.elastic else role for role in self._roles)
-            self._smaller[count] = FlavorOptions(roles, self._queue, self._account, self._site)
+            self._smaller[count] = FlavorOptions(roles, self._queue, self._account, self._site, self._held)
         return self._smaller[count]
 
     @property
@@ -152,7 +183,22 @@ class FlavorOptions:
                 tuple(next((each for each in choices if name in each.flavors), choices[0]) for choices in by_role)
                 for name in names
             )
-        return (FlavorAssignment(choices, self._account, self._site.cluster) for choices in combinations)
+        return itertools.chain.from_iterable(map(self._assignments_of, combinations))
+
+    def _assignments_of(self, choices: tuple[_RoleChoice, ...]) -> Iterator[FlavorAssignment]:
+        """Yield the ways in which the job can have these flavors: at once, after checks, or on nodes yet to come."""
+        assign, held = partial(FlavorAssignment, choices, self._account, self._site.cluster), self._held
+        pairs = {(choice.request.role, name) for choice in choices for name in choice.flavors}
+        checks = self._queue.checks_for({name for _, name in pairs}) if self._queue else ()
+        if held:
+            if not checks if held.checked_flavors is None else pairs == held.checked_flavors:
+                yield assign(held=held.costs)
+        elif checks:
+            yield assign(checks=checks)
+        else:
+            yield assign()
+            if any(choice.grows for choice in choices):
+                yield assign(checks=())
 
     def _default_cpu(self) -> int:
         """Return the millicores that a replica with no CPU request counts as.
@@ -194,8 +240,9 @@ class FlavorOptions:
             flavor_of = {name: flavor for group, flavor in zip(groups, names, strict=True) for name in group.resources}
             # A role that asks for nothing takes no flavor, and may land on the nodes of any.
             anywhere = (site.catalog.flavors.get(name) for group in self._groups for name in group.flavors)
-            unknown = any(flavors.room_is_unknown(flavor, site) for flavor in chosen or filter(None, anywhere))
-            placed = role.placed and not unknown
+            grows = bool(site.autoscaler) and flavors.can_grow(role, chosen)
+            unknown = any(flavors.room_is_unknown(flavor, site, grows) for flavor in chosen or filter(None, anywhere))
+            placed = role.placed and (not unknown or bool(self._held and role.name in self._held.provisioned))
             sizes = site.cluster.card_sizes(request) if depends_on_card else ()
             for size in (sizes if placed else sizes[:1]) or (None,):
                 if size == 0 and usage_on(0).uncovered:
@@ -204,7 +251,8 @@ class FlavorOptions:
                 cards = replace(request.constraints.cards, largest_bytes=size)
                 limited = replace(request, constraints=replace(request.constraints, cards=cards))
                 most_bytes = _UNSEEN_CARD_BYTES if size is None else size
-                yield _RoleChoice(limited, names, placed, partial(_charges, usage_on, flavor_of, most_bytes))
+                charges = partial(_charges, usage_on, flavor_of, most_bytes)
+                yield _RoleChoice(limited, names, placed, charges, placed and grows)
 
     def _usable_flavors(self, role: Role, names: tuple[str, ...]) -> list[ResourceFlavor]:
         """Return those of a resource group's flavors that the role may use, and note why it may not use the others."""

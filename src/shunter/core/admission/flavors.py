@@ -18,9 +18,10 @@ from shunter.model.constraints import (
     selects,
     untolerated,
 )
-from shunter.model.job import Role
+from shunter.model.job import Job, Role
 from shunter.model.queues import Catalog, ResourceFlavor
 from shunter.model.resources import Node, Resources
+from shunter.model.status import JobStatus
 
 GPU_MODEL_LABEL = "nvidia.com/gpu.product"
 
@@ -31,6 +32,7 @@ class Site(NamedTuple):
     catalog: Catalog
     cluster: Cluster
     one_machine: bool
+    autoscaler: str = ""
 
     @property
     def machine(self) -> Node:
@@ -79,35 +81,44 @@ def topology_objections(role: Role, flavors: Sequence[ResourceFlavor], site: Sit
     return objections if len(objections) < len(flavors) else {}
 
 
-def request_on_flavors(role: Role, flavors: Iterable[ResourceFlavor], site: Site) -> PodSetRequest | None:
+def request_on_flavors(role: Role, flavors: Sequence[ResourceFlavor], site: Site) -> PodSetRequest | None:
     """Return the role's placement request, held to these flavors' nodes, or None if the flavors contradict."""
-    constraints = role.constraints
+    constraints = on_flavors(role.constraints, flavors)
     labels: dict[str, str] = {}
     levels: tuple[str, ...] = ()
     for flavor in flavors:
         if any(labels.setdefault(key, value) != value for key, value in flavor.node_labels.items()):
             return None
-        constraints = replace(constraints, tolerations=constraints.tolerations + flavor.tolerations)
         if site.one_machine and (models := _matching_models(flavor, site.machine)):
             constraints = replace(constraints, cards=replace(constraints.cards, models=models))
         if flavor.topology in site.catalog.topologies:
             levels = site.catalog.topologies[flavor.topology].levels
     if site.one_machine:
         # The only node meets any topology request, and a flavor's labels that the node lacks do not rule it out.
-        constraints = replace(constraints, topology=None, cards=_with_card_ids(constraints.cards, site.machine))
-        levels = ()
-    else:
-        constraints = replace(constraints, node_selector=constraints.node_selector + selector_of(labels))
+        cards, levels = _with_card_ids(constraints.cards, site.machine), ()
+        constraints = replace(constraints, node_selector=role.constraints.node_selector, topology=None, cards=cards)
     return PodSetRequest(role.name, role.replicas, role.resources, role.share, constraints, levels)
 
 
-def room_is_unknown(flavor: ResourceFlavor, site: Site) -> bool:
-    """Return whether jobs are admitted to the flavor on quota alone, because it is autoscaled or has no nodes yet.
+def on_flavors(constraints: Constraints, flavors: Sequence[ResourceFlavor]) -> Constraints:
+    """Return the constraints with the node labels and the tolerations of these flavors."""
+    labels = {key: value for flavor in flavors for key, value in flavor.node_labels.items()}
+    tolerations = constraints.tolerations + tuple(dict.fromkeys(each for it in flavors for each in it.tolerations))
+    return replace(constraints, node_selector=constraints.node_selector + selector_of(labels), tolerations=tolerations)
 
-    A topology request needs real nodes, so this is false for a flavor with a topology unless it is autoscaled. It is
+
+def can_grow(role: Role, flavors: Iterable[ResourceFlavor]) -> bool:
+    """Return whether an autoscaler may add nodes for the role. None knows of shares of a card."""
+    return role.placed and not role.share and not any(each.fixed for each in flavors)
+
+
+def room_is_unknown(flavor: ResourceFlavor, site: Site, grows: bool) -> bool:
+    """Return whether a role is admitted to the flavor on quota alone, because that is autoscaled or has no nodes yet.
+
+    A role for which the cluster `grows` waits for its nodes instead, and so does one on a flavor with a topology. It is
     never true on one machine.
     """
-    if site.one_machine or (flavor.topology and not flavor.autoscaled):
+    if site.one_machine or ((grows or flavor.topology) and not flavor.autoscaled):
         return False
     on_its_nodes = Constraints(node_selector=selector_of(flavor.node_labels))
     return flavor.autoscaled or not site.cluster.has_nodes(PodSetRequest("", 1, Resources(), constraints=on_its_nodes))
@@ -120,6 +131,17 @@ def without_nodes(roles: tuple[Role, ...], nodes: tuple[str, ...]) -> tuple[Role
     elsewhere = Requirement(NODE_NAME_FIELD, "NotIn", nodes)
     selectors = ((role, (*role.constraints.node_selector, elsewhere)) for role in roles)
     return tuple(replace(role, constraints=replace(role.constraints, node_selector=each)) for role, each in selectors)
+
+
+def roles_to_place(job: Job, status: JobStatus) -> tuple[Role, ...]:
+    """Return the roles of a job that holds quota: as large as that quota, and on the nodes that its checks name."""
+    roles = []
+    for role in job.sized_to(status.hold.plan if status.hold else ()).roles:
+        update, asked = status.update_for(role.name), role.constraints
+        selector, tolerations = selector_of(update.node_selector), asked.tolerations + update.tolerations
+        constraints = replace(asked, node_selector=asked.node_selector + selector, tolerations=tolerations)
+        roles.append(replace(role, constraints=constraints))
+    return tuple(roles)
 
 
 def _with_card_ids(rules: CardRules, machine: Node) -> CardRules:

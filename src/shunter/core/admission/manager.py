@@ -10,8 +10,8 @@ from shunter.core.admission.backfill import Backfill
 from shunter.core.admission.cache import Cache
 from shunter.core.admission.card_quotas import CardQuotas
 from shunter.core.admission.fair_share_usage import UsageLedger, UsageRecord, quota_amounts, room_amounts
-from shunter.core.admission.flavor_options import FlavorAssignment
-from shunter.core.admission.flavors import Site, without_nodes
+from shunter.core.admission.flavor_options import FlavorAssignment, HeldQuota
+from shunter.core.admission.flavors import Site, roles_to_place, without_nodes
 from shunter.core.admission.inadmissible import Change, Inadmissible, RequeueCondition
 from shunter.core.admission.nominate import Nominator, Stopwatch, untimed
 from shunter.core.admission.nominations import Nomination
@@ -21,6 +21,7 @@ from shunter.model.job import DEFAULT_PRIORITY_CLASS, Job, Role
 from shunter.model.queues import Defaults
 from shunter.model.resources import Assignment, Grant, Plan
 from shunter.model.status import JobStatus
+from shunter.model.transitions import QuotaReserved
 
 MOST_RECLAIMS = 3
 """A job may preempt jobs of other queues only this many times in a row.
@@ -99,21 +100,18 @@ class QueueManager:
         `is_pending` is whether the job is to be tried for admission, which it never is if `directory.route_job` gives
         it no queue. `restoring` means that the manager is being rebuilt, so no usage record is stored.
         """
-        if job.uid in self.waiting:
-            if not is_pending:
-                self._dequeue(job.uid)
-        elif is_pending:
+        waiting = self.waiting.get(job.uid)
+        if waiting and not (is_pending and (waiting[0].key.held is None) == (status.hold is None)):
+            self._dequeue(job.uid)
+        if is_pending and job.uid not in self.waiting:
             self._enqueue(job, status)
-        old = self.cache.jobs.get(job.uid)
-        holds = status.reservation is not None or status.state.holds_room
+        old, claim = self.cache.jobs.get(job.uid), status.reservation or status.hold
+        holds = claim is not None or status.state.holds_room
         if old is None and not holds:
             return
         if old and holds and old.job is job and old.is_current(status):
             return
-        new = None
-        if holds:
-            grant = status.reservation.grant if status.reservation else status.grant
-            new = AdmittedJob(job, status, self.directory.named(grant.queue))
+        new = AdmittedJob(job, status, self.directory.named((claim or status).grant.queue)) if holds else None
         self.cache.replace(job.uid, new)
         if self._by_usage:
             self._count_usage(job, old, new, restoring)
@@ -152,6 +150,12 @@ class QueueManager:
         plan = tuple(Assignment(replica.step, "", replica.role.resources) for replica in job.replicas())
         return plan, max(assignments, key=has_its_nodes).grant(plan) if assignments else Grant()
 
+    def fits_present_nodes(self, uid: str) -> bool:
+        """Return whether the pending job would fit on the nodes that there are, once their jobs have ended."""
+        return uid in self.waiting and any(
+            each.placeable for each in self.waiting[uid][0].smallest_options().assignments
+        )
+
     def settle_usage(self) -> None:
         """Store each LocalQueue's usage as of now, so that after a change of queues running jobs count from now."""
         for (namespace, name), local in self.site.catalog.local_queues.items():
@@ -182,16 +186,17 @@ class QueueManager:
 
     def reserved_ahead(self, shape: ShapeQueue, pending: PendingJob) -> Iterator[AdmittedJob]:
         """Yield the jobs of the same queue that rank before this one, and hold a reservation."""
-        for admitted in shape.queue.reservations:
-            if (-admitted.job.priority, admitted.status.sequence) < pending[:2]:
+        for admitted in shape.queue.unstarted:
+            if admitted.reserved and (-admitted.job.priority, admitted.status.sequence) < pending[:2]:
                 yield admitted
 
     def may_try(self, shape: ShapeQueue) -> bool:
         """Return whether the shape's first job may be tried now.
 
-        Under StrictFIFO only the queue's very first job may, and only if no job ahead of it holds a reservation.
+        Under StrictFIFO only the queue's very first job may, and only if no job ahead of it holds a reservation. A job
+        that has its quota always may, since the first may be waiting for that quota.
         """
-        if not shape.queue.spec.strict:
+        if not shape.queue.spec.strict or shape.key.held:
             return True
         if shape.queue not in self._strict_heads:
             self._strict_heads[shape.queue] = min(shape.queue.shape_queues.values(), key=self.head_rank)
@@ -209,11 +214,13 @@ class QueueManager:
         queue = self.directory.route_job(job, status)
         if not isinstance(queue, Queue):
             return
-        roles = job.roles
+        roles, held = job.roles, None
+        if status.hold:
+            roles, held = roles_to_place(job, status), _held_quota(job, status, status.hold, queue)
         if status.avoided_nodes(self._now):
             roles = self._roles_without_bad_nodes(queue, job, status)
             self._avoiding[job.uid] = min(until for _, until in status.avoid if until > self._now), job, status
-        key = ShapeKey(job.namespace, job.queue, roles, status.reclaims < MOST_RECLAIMS, job.owner)
+        key = ShapeKey(job.namespace, job.queue, roles, status.reclaims < MOST_RECLAIMS, job.owner, held)
         shape = queue.shape_queues.get(key) or queue.shape_queues.setdefault(key, ShapeQueue(key, queue))
         pending = PendingJob(-job.priority, status.sequence, job.uid, job.name, status.submitted_at)
         self.waiting[job.uid] = shape, pending
@@ -225,9 +232,10 @@ class QueueManager:
 
         If no other nodes could ever hold the job, the roles are returned unchanged.
         """
-        elsewhere = without_nodes(job.roles, status.avoided_nodes(self._now))
+        roles = roles_to_place(job, status) if status.hold else job.roles
+        elsewhere = without_nodes(roles, status.avoided_nodes(self._now))
         assignments = queue.flavor_options(elsewhere).smallest.assignments
-        return elsewhere if any(each.placeable for each in assignments) else job.roles
+        return elsewhere if any(each.placeable for each in assignments) else roles
 
     def _avoidance_ends(self) -> float:
         """Return the first time at which a pending job stops avoiding a node."""
@@ -286,3 +294,10 @@ class QueueManager:
         for admitted, sign in ((old, -1), (new, 1)):
             if admitted:
                 self._ledger.hold(key, amounts(admitted), sign)
+
+
+def _held_quota(job: Job, status: JobStatus, hold: QuotaReserved, queue: Queue) -> HeldQuota:
+    """Return what admission must know of the quota that a job holds, in order to place it."""
+    pairs = frozenset((role, charge.flavor) for role, charges in hold.grant.charges.items() for charge in charges)
+    provisioned = frozenset(role.name for role in job.roles if status.update_for(role.name).provisioned)
+    return HeldQuota(AdmittedJob(job, status, queue).costs, pairs if hold.checks else None, provisioned)

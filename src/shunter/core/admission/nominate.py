@@ -48,7 +48,7 @@ class Nominator:
 
     def nominate(self) -> Nomination | RequeueCondition:
         """Return how the job could run, or else what it waits for. An elastic job gets the largest size that works."""
-        options = self.shape.queue.flavor_options(self.shape.key.roles)
+        options = self.shape.options()
         best = self._choose_flavors(options)
         if best or not options.elastic:
             return best or self.condition
@@ -64,9 +64,15 @@ class Nominator:
         return best or self.condition
 
     def _choose_flavors(self, options: FlavorOptions) -> Nomination | None:
+        """Return the best nomination on the nodes that there are, or failing that, on those that an autoscaler adds."""
+        return self._choose_among(options.preferred) or (
+            self._choose_among(options.on_new_nodes) if options.on_new_nodes else None
+        )
+
+    def _choose_among(self, assignments: tuple[FlavorAssignment, ...]) -> Nomination | None:
         """Try the flavor assignments in order, and return the one that the queue's `flavorFungibility` prefers."""
         fungibility, passed = self.shape.queue.spec.fungibility, []
-        for assignment in options.assignments:
+        for assignment in assignments:
             if (nominee := self._try_assignment(assignment)) and self._is_within_card_quotas(nominee):
                 preempts = nominee.victims is not None and fungibility.try_next_before_preempting
                 if not preempts and not (nominee.height and fungibility.try_next_before_borrowing):

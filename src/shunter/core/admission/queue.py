@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shunter.core.admission.flavor_options import FlavorOptions, total_costs
+from shunter.core.admission.flavor_options import FlavorOptions, HeldQuota, total_costs
 from shunter.core.admission.flavors import Site
 from shunter.core.admission.quota import Account, Balance, Costs, cohort_cycle
 from shunter.model.job import DEFAULT_QUEUE, Job, Role
@@ -43,6 +43,7 @@ class ShapeKey(NamedTuple):
     roles: tuple[Role, ...]
     may_reclaim: bool
     owner: int | None = None
+    held: HeldQuota | None = None
 
 
 class ShapeQueue:
@@ -57,9 +58,12 @@ class ShapeQueue:
         self.key, self.queue = key, queue
         self.jobs: list[PendingJob] = []
 
+    def options(self) -> FlavorOptions:
+        return self.queue.flavor_options(self.key.roles, self.key.held)
+
     def smallest_options(self) -> FlavorOptions:
         """Return the flavor options of these jobs at the smallest size that they accept."""
-        return self.queue.flavor_options(self.key.roles).smallest
+        return self.options().smallest
 
     def add(self, pending: PendingJob) -> bool:
         """Insert the job in order, and return whether it is now the first."""
@@ -74,22 +78,29 @@ class ShapeQueue:
 
 
 class AdmittedJob:
-    """A job that holds quota and room. It runs, or is `leaving` as it stops, or is `reserved` until others leave."""
+    """A job that holds quota and room. It runs, or is `leaving` as it stops, or is `reserved` until others leave.
+
+    One that waits for its admission checks or for nodes has only quota, and is none of those three.
+    """
 
     __slots__ = ("costs", "grant", "job", "leaving", "order", "plan", "queue", "reserved", "since", "status")
 
     def __init__(self, job: Job, status: JobStatus, queue: "Queue | None") -> None:
         """Record what the job holds with this status. `queue` is None if its ClusterQueue has been deleted."""
         self.job, self.status, self.queue = job, status, queue
-        reservation = status.reservation
-        self.reserved = reservation is not None
+        claim = status.reservation or status.waiting_hold
+        self.reserved = status.reservation is not None
         self.leaving = status.stopping
-        self.plan: Plan = reservation.plan if reservation else status.held()
-        self.grant: Grant = reservation.grant if reservation else status.grant
-        self.since = reservation.at if reservation else status.admitted_at
-        self.order = (not self.reserved, job.priority, -self.since, -status.sequence)
+        self.plan: Plan = claim.plan if claim else status.held()
+        self.grant: Grant = claim.grant if claim else status.grant
+        self.since = claim.at if claim else status.admitted_at
+        self.order = (claim is None, job.priority, -self.since, -status.sequence)
         """The cheapest victim sorts first: one that has not started, then the lowest priority, then the newest."""
         self.costs: Costs = total_costs(self.grant, self._replicas_by_role(), queue.account) if queue else ()
+
+    @property
+    def has_started(self) -> bool:
+        return self.status.state.holds_room
 
     def is_current(self, status: JobStatus) -> bool:
         """Return whether the job holds with this newer status just what is recorded here."""
@@ -98,6 +109,7 @@ class AdmittedJob:
             status.plan is was.plan
             and status.attempt == was.attempt
             and status.reservation == was.reservation
+            and status.hold is was.hold
             and status.stopping == self.leaving
             and len(status.given_back) == len(was.given_back)
         )
@@ -142,20 +154,21 @@ class Queue:
         self.shape_queues: dict[ShapeKey, ShapeQueue] = {}
         self.staying: dict[int, dict[str, AdmittedJob]] = {}
         """Its admitted jobs that are not leaving, by priority and uid."""
-        self.reservations: dict[AdmittedJob, None] = {}
+        self.unstarted: dict[AdmittedJob, None] = {}
+        """Those of them that have a reservation, or only quota."""
         self._used: dict[int, dict[Balance, int]] = {}
         self._site = site
-        self._options: dict[tuple[Role, ...], FlavorOptions] = {}
+        self._options: dict[tuple[tuple[Role, ...], HeldQuota | None], FlavorOptions] = {}
 
-    def flavor_options(self, roles: tuple[Role, ...]) -> FlavorOptions:
+    def flavor_options(self, roles: tuple[Role, ...], held: HeldQuota | None = None) -> FlavorOptions:
         """Return the flavor assignments on which a job with these roles could run here. They are cached."""
-        options = self._options.get(roles)
+        options = self._options.get((roles, held))
         if options is None:
             if len(self._options) >= _MOST_SHAPES_REMEMBERED + len(self.shape_queues):
-                in_use = {key.roles for key in self.shape_queues}
+                in_use = {(key.roles, key.held) for key in self.shape_queues}
                 self._options = {each: known for each, known in self._options.items() if each in in_use}
             spec = None if self.built_in else self.spec
-            options = self._options[roles] = FlavorOptions(roles, spec, self.account, self._site)
+            options = self._options[roles, held] = FlavorOptions(roles, spec, self.account, self._site, held)
         return options
 
     def forget_flavor_options(self) -> None:
@@ -167,8 +180,8 @@ class Queue:
         if admitted.leaving:
             self.tree.leaving[admitted] = None
             return
-        if admitted.reserved:
-            self.reservations[admitted] = None
+        if not admitted.has_started:
+            self.unstarted[admitted] = None
         self.staying.setdefault(priority, {})[uid] = admitted
         used = self._used.setdefault(priority, {})
         for balance, amount in admitted.costs:
@@ -180,8 +193,8 @@ class Queue:
         if admitted.leaving:
             del self.tree.leaving[admitted]
             return
-        if admitted.reserved:
-            del self.reservations[admitted]
+        if not admitted.has_started:
+            del self.unstarted[admitted]
         del self.staying[priority][uid]
         for balance, amount in admitted.costs:
             self._used[priority][balance] -= amount
@@ -215,4 +228,6 @@ def _inactive_reason(spec: ClusterQueue, site: Site) -> Reason | None:
         topology = catalog.flavors[name].topology
         if topology is not None and topology not in catalog.topologies:
             return Reason("QueueInactive", f"ResourceFlavor {name} needs the Topology {topology}; apply it")
+    if fault := next(filter(None, (catalog.check_fault(rule.name) for rule in spec.checks)), ""):
+        return Reason("QueueInactive", f"ClusterQueue {spec.name} has an admission check that is not active: {fault}")
     return None

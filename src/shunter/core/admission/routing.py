@@ -19,6 +19,15 @@ def manages_unlabelled_jobs(catalog: Catalog, namespace: str) -> bool:
     return wanted and catalog.selects_namespace(catalog.configuration.managed_namespaces, namespace)
 
 
+def checks_of_every_job(catalog: Catalog, job: Job) -> tuple[str, ...]:
+    """Return the admission checks that a job of this queue must pass, whichever flavors it gets."""
+    local = catalog.local_queues.get((job.namespace, job.queue))
+    if not (queue := catalog.cluster_queues.get(local.cluster_queue) if local else None):
+        return ()
+    flavors = {name for group in queue.groups for name in group.flavors}
+    return tuple(each.name for each in queue.checks if not each.flavors or flavors.issubset(each.flavors))
+
+
 class QueueDirectory:
     """All the ClusterQueues by name, with the built-in queue under the empty name."""
 

@@ -24,6 +24,8 @@ class Decision(NamedTuple):
     grant: Grant
     victims: tuple[Victim, ...] | None = None
     """With None, the job is admitted now. Otherwise these are preempted, and it reserves the plan while jobs leave."""
+    checks: tuple[str, ...] | None = None
+    """Unless this is None, the job gets only its quota. It is placed once these checks pass and there is room."""
 
 
 def schedule(manager: QueueManager) -> Decision | None:
@@ -51,7 +53,8 @@ def schedule(manager: QueueManager) -> Decision | None:
         winner = manager.backfill.prefer_overdue(winner, nominees)
 
     # 6. Admit the winner, or preempt for it.
-    return Decision(winner.pending.uid, winner.plan, winner.assignment.grant(winner.plan), winner.victims)
+    assignment = winner.assignment
+    return Decision(winner.pending.uid, winner.plan, assignment.grant(winner.plan), winner.victims, assignment.checks)
 
 
 def _settle_reservation(cache: Cache) -> Decision | None:
@@ -63,7 +66,8 @@ def _settle_reservation(cache: Cache) -> Decision | None:
     for reserved in sorted(cache.to_recheck, key=lambda each: (-each.job.priority, each.status.sequence)):
         plan = cache.room_for(reserved) or None
         if plan or not ((reserved.queue and reserved.queue.tree.leaving) or cache.awaited_by(reserved)):
-            return Decision(reserved.job.uid, plan, reserved.grant)
+            checks = reserved.status.reservation.checks if reserved.status.reservation else None
+            return Decision(reserved.job.uid, plan, reserved.grant, checks=checks)
         del cache.to_recheck[reserved]
     return None
 

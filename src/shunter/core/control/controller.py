@@ -38,6 +38,7 @@ from shunter.model.resources import Assignment, Node
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus
 from shunter.model.transitions import Cause, Evicted, Prerequisite, Reserved, Submitted
+from shunter.model.units import format_duration
 from shunter.model.views import Explanation, NodeView, QueueView
 
 _DEMAND_KEY = "demand"
@@ -127,8 +128,8 @@ class Controller:
         return life.next_job or life.job
 
     def admitted_jobs(self) -> list[tuple[Job, JobStatus]]:
-        """Return the jobs that hold room, with their statuses. Those that only have a reservation are left out."""
-        lives = (self._jobs[uid] for uid, admitted in self._manager.cache.jobs.items() if not admitted.reserved)
+        """Return the jobs that hold room, with their statuses. Those that have yet to start are left out."""
+        lives = (self._jobs[uid] for uid, admitted in self._manager.cache.jobs.items() if admitted.has_started)
         return [(life.job, life.status) for life in lives]
 
     def prerequisites(self) -> set[Prerequisite]:
@@ -199,6 +200,10 @@ class Controller:
                 self._sync(life, now)
             case events.Reprioritize():
                 self._reprioritize(event, now)
+            case events.ChecksReady() | events.CheckFailed():
+                if life := self._jobs.get(event.uid):
+                    life.hear_checks(event, now)
+                    self._sync(life, now)
             case events.StudyEnded():
                 self._ended.append((event.uid, event.state))
             case events.Stalled() | events.Revived():
@@ -246,6 +251,8 @@ class Controller:
         else:
             if life.status.reservation:
                 life.unreserve("it was changed", now)
+            elif life.status.waiting_hold and (job.roles, job.queue) != (life.job.roles, life.job.queue):
+                life.evict(Evicted(now, Cause.RESIZED, "gave up its quota, as it was changed"))
             self._manager.update(life.job, life.status, is_pending=False)
             if life.status.state.holds_room and job.roles != life.job.roles:
                 # Only the cluster's defaults have changed. Pods that exist keep theirs, so the next attempt gets them.
@@ -350,7 +357,7 @@ class Controller:
         self.configuration = configuration
         self._ready = configuration.catalog.configuration.ready
         self._cluster.policy = configuration.defaults.policy
-        site = Site(configuration.catalog, self._cluster, self._one_machine)
+        site = Site(configuration.catalog, self._cluster, self._one_machine, configuration.defaults.autoscaler)
         self._card_quotas.limits = configuration.card_quotas
         self._manager = QueueManager(
             site, self._card_quotas, configuration.defaults, self._usage, remember_usage, self._stopwatch, now
@@ -359,7 +366,7 @@ class Controller:
             self._sync(life, now, restoring=True)
 
     def _obey_stop_policies(self, now: float) -> None:
-        """Evict the jobs of queues that are being drained, and drop reservations in queues that admit no more."""
+        """Evict the jobs of queues that are being drained, and drop the reservations and holds that are outdated."""
         directory = self._manager.directory
         for life in self._jobs_with_room():
             job, reservation = life.job, life.status.reservation
@@ -367,6 +374,10 @@ class Controller:
                 if directory.route_job(job, life.status) is not directory.named(reservation.grant.queue):
                     life.unreserve("its queue was stopped, changed or deleted", now)
                     self._sync(life, now)
+            elif hold := life.status.waiting_hold:
+                route = directory.route_job(job, life.status)
+                if eviction := eviction_messages.outdated_hold_eviction(hold, route, now):
+                    self._evict(life, eviction)
             elif eviction := eviction_messages.stop_policy_eviction(job, life.status, self.configuration.catalog, now):
                 self._evict(life, eviction)
 
@@ -377,6 +388,9 @@ class Controller:
             life.check_deadline(now)
             sequence = life.status.sequence
             life.check_readiness(self._ready, self._next_sequence(), now)
+            if life.status.waiting_hold and not self._manager.fits_present_nodes(uid):
+                message = f"gave up its quota, as no nodes for it came in {format_duration(self._ready.seconds)}"
+                life.time_out(message, self._ready, self._next_sequence(), now)
             if life.status.sequence != sequence:
                 self._jobs[uid] = self._jobs.pop(uid)
             self._sync(life, now)
@@ -392,13 +406,15 @@ class Controller:
             self._carry_out(decision, now)
 
     def _carry_out(self, decision: Decision, now: float) -> None:
-        """Admit the decision's job, or preempt its victims and reserve their room, or drop its reservation."""
-        uid, plan, grant, victims = decision
+        """Admit the decision's job, give it quota, preempt for it and reserve its room, or drop its reservation."""
+        uid, plan, grant, victims, checks = decision
         life = self._jobs[uid]
         if plan is None:
             life.unreserve("the quota or the room that it held was taken away", now)
-        elif victims is None:
+        elif victims is None and checks is None:
             life.admit(plan, grant, now)
+        elif victims is None:
+            life.hold_quota(plan, grant, checks or (), now)
         else:
             for victim, cause in victims:
                 message = eviction_messages.describe_preemption(life.job, victim.job, cause, grant)
@@ -406,7 +422,7 @@ class Controller:
                 self._evict(self._jobs[victim.job.uid], Evicted(now, cause, message, by, newer))
             names = tuple(victim.job.name_from(life.job.namespace) for victim, _ in victims)
             across = any(cause is not Cause.IN_QUEUE for _, cause in victims)
-            life.reserve(Reserved(now, plan, grant, names, across))
+            life.reserve(Reserved(now, plan, grant, names, across, checks))
         self._sync(life, now)
 
     def _evict(self, life: Lifecycle, eviction: Evicted) -> None:
@@ -424,9 +440,12 @@ class Controller:
         """
         job, status, state = life.job, life.status, life.status.state
         self._actions += life.collect()
-        timer = None
-        if state is JobState.QUEUED:
-            timer = status.retry_at if status.retry_at is not None and status.retry_at > now else None
+        timer, is_pending = None, False
+        if state is JobState.QUEUED and status.retry_at is not None and status.retry_at > now:
+            timer = status.retry_at
+        elif state is JobState.QUEUED:
+            timer = life.next_review_of_hold(self._ready, now) if status.hold else None
+            is_pending = status.reservation is None and not status.awaited and not status.awaits_checks
         elif state.clock_runs:
             timer = life.next_timer(self._ready)
         self._timers.set(job.uid, timer)
@@ -434,7 +453,6 @@ class Controller:
             self._starting[job.uid] = life
         else:
             self._starting.pop(job.uid, None)
-        is_pending = state is JobState.QUEUED and timer is None and status.reservation is None and not status.awaited
         self._manager.update(job, status, is_pending, restoring=restoring)
         if state.finished:
             del self._jobs[job.uid]

@@ -8,7 +8,7 @@ from shunter.model.job import Job
 from shunter.model.queues import Catalog, Defaults
 from shunter.model.resources import Assignment, Node, Plan, Resources
 from shunter.model.state import JobState
-from shunter.model.transitions import Failure, FailureKind, Prerequisite
+from shunter.model.transitions import Failure, FailureKind, PodSetUpdate, Prerequisite
 
 
 class Submit(Struct, frozen=True):
@@ -67,6 +67,24 @@ class Suspend(Struct, frozen=True):
 class Resume(Struct, frozen=True):
     uid: str
     caller: str | None = None
+
+
+class ChecksReady(Struct, frozen=True):
+    """Every admission check is Ready for the job's hold of this number. `updates` is by role."""
+
+    uid: str
+    hold: int
+    updates: dict[str, PodSetUpdate] = {}
+
+
+class CheckFailed(Struct, frozen=True):
+    """An admission check has said Retry or Rejected for the job's hold of this number, even if the job has started."""
+
+    uid: str
+    hold: int
+    message: str
+    retry_seconds: float | None
+    """How long the job waits before it queues again. With None it is rejected, and so suspended."""
 
 
 class ReadyToLaunch(Struct, frozen=True):
@@ -205,4 +223,4 @@ Request = Cancel | Suspend | Resume
 Report = ReadyToLaunch | StepBound | StepDisplaced | StepUp | StepFailing | StepDown
 _JobCommand = Submit | Adopt | Amend | Reprioritize | Request
 _Observation = Report | Reports | Occupied | CardsRequested | Forget | NodesChanged | Stalled | Revived | StudyEnded
-Event = _JobCommand | _Observation | Drain | Configure | Tick | Recover
+Event = _JobCommand | _Observation | ChecksReady | CheckFailed | Drain | Configure | Tick | Recover

@@ -111,6 +111,30 @@ class Lifecycle:
         """Record that the job has lost its reservation, and why."""
         self._record(facts.Unreserved(now, message))
 
+    def hold_quota(self, plan: Plan, grant: Grant, checks: tuple[str, ...], now: float) -> None:
+        """Record that the job has its quota, and is to be placed once these checks have passed."""
+        self._record(facts.QuotaReserved(now, plan, grant, checks))
+
+    def hear_checks(self, news: events.ChecksReady | events.CheckFailed, now: float) -> None:
+        """Apply what the admission checks have said. News of a hold that has ended is ignored."""
+        status = self.status
+        if status.hold is None or news.hold != status.holds:
+            return
+        if isinstance(news, events.CheckFailed):
+            intent = Intent.SUSPEND if news.retry_seconds is None else Intent.REQUEUE
+            eviction = facts.Evicted(now, facts.Cause.ADMISSION_CHECK, news.message, intent=intent)
+            self.evict(replace(eviction, backoff_seconds=news.retry_seconds))
+        elif status.awaits_checks:
+            self._record(facts.ChecksPassed(now, news.updates))
+
+    def next_review_of_hold(self, timeout: ReadyTimeout, now: float) -> float | None:
+        """Return when a job that waits to be placed next gives up its quota, if its nodes have not come by then."""
+        status = self.status
+        if status.waiting_hold is None or status.awaits_checks:
+            return None
+        since = (status.checks_passed or status.waiting_hold).at
+        return since + timeout.seconds * ((now - since) // timeout.seconds + 1)
+
     def admit(self, plan: Plan, grant: Grant, now: float) -> None:
         """Begin an attempt on this plan, and ask the shell to prepare its launch."""
         self._record(facts.Admitted(now, plan, grant))
@@ -120,28 +144,32 @@ class Lifecycle:
         """Record the eviction, and stop the attempt.
 
         A job that is already stopping goes on to whatever it was stopping for. One that has already succeeded is
-        stopped to complete, and no eviction is recorded.
+        stopped to complete, and no eviction is recorded. One that holds only quota gives that up at once.
         """
         status = self.status
-        if not status.state.has_processes or status.stopping:
+        if status.hold and status.state is JobState.QUEUED:
+            self._record(eviction)
+            self._requeue_or_suspend(eviction.at)
+        elif not status.state.has_processes or status.stopping:
             return
-        if status.succeeded_at is not None:
+        elif status.succeeded_at is not None:
             self._stop_to(Intent.COMPLETE, eviction.at)
         else:
             self._record(eviction)
             self._stop()
 
     def check_readiness(self, timeout: ReadyTimeout, next_sequence: int, now: float) -> None:
-        """Evict an attempt that is still starting at its ready timeout, so no part of a gang holds room for ever.
+        """Evict an attempt that is still starting at its ready timeout, so no part of a gang holds room for ever."""
+        if (ready_by := self._ready_deadline(timeout)) is not None and now >= ready_by:
+            message = f"its replicas were not all running {format_duration(timeout.seconds)} after it was admitted"
+            self.time_out(message, timeout, next_sequence, now)
 
-        The job is requeued after a backoff, or suspended once it has used up its requeues. Unless the timeout keeps its
-        place, it gets `next_sequence`, which is the back of the queue.
+    def time_out(self, message: str, timeout: ReadyTimeout, next_sequence: int, now: float) -> None:
+        """Requeue a job that has not got going, after a backoff, or suspend it once it has used up its requeues.
+
+        Unless the timeout keeps its place, it gets `next_sequence`, which is the back of the queue.
         """
-        status = self.status
-        if (ready_by := self._ready_deadline(timeout)) is None or now < ready_by:
-            return
-        message = f"its replicas were not all running {format_duration(timeout.seconds)} after it was admitted"
-        eviction = facts.Evicted(now, facts.Cause.READY_TIMEOUT, message)
+        status, eviction = self.status, facts.Evicted(now, facts.Cause.READY_TIMEOUT, message)
         if timeout.most_requeues is not None and status.ready_timeouts >= timeout.most_requeues:
             self.evict(replace(eviction, intent=Intent.SUSPEND))
             return

@@ -1,11 +1,13 @@
 """Words the message that a job is given when it is evicted."""
 
+from shunter.core.admission.queue import Queue
 from shunter.core.control.events import Drain
 from shunter.model.job import Job
 from shunter.model.queues import Catalog, StopPolicy
 from shunter.model.resources import Grant
 from shunter.model.status import JobStatus
-from shunter.model.transitions import Cause, Evicted
+from shunter.model.transitions import Cause, Evicted, QuotaReserved
+from shunter.model.views import Reason
 
 
 def describe_preemption(preemptor: Job, victim: Job, cause: Cause, grant: Grant) -> str:
@@ -32,6 +34,17 @@ def stop_policy_eviction(job: Job, status: JobStatus, catalog: Catalog, now: flo
     local_queue = catalog.local_queues.get((job.namespace, job.queue))
     if local_queue and local_queue.stop_policy is StopPolicy.HOLD_AND_DRAIN:
         return Evicted(now, Cause.LOCAL_QUEUE_STOPPED, f"evicted as LocalQueue {local_queue.name} was drained")
+    return None
+
+
+def outdated_hold_eviction(hold: QuotaReserved, route: Queue | Reason, now: float) -> Evicted | None:
+    """Return the eviction of a job whose queue would no longer give it the quota that it holds, or None."""
+    if isinstance(route, Reason):
+        return Evicted(now, Cause.CLUSTER_QUEUE_STOPPED, f"gave up its quota, as {route.message}")
+    if route.account.name != hold.grant.queue:
+        return Evicted(now, Cause.LOCAL_QUEUE_STOPPED, f"gave up its quota, as its queue now leads to {route.name}")
+    if set(route.spec.checks_for(hold.grant.flavors)) != set(hold.checks):
+        return Evicted(now, Cause.ADMISSION_CHECK, f"gave up its quota, as the checks of queue {route.name} changed")
     return None
 
 

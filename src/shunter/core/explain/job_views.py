@@ -116,6 +116,11 @@ def describe_transition(job: Job, status: JobStatus, fact: facts.Transition) -> 
             return "Reserved", message
         case facts.Unreserved():
             return "Unreserved", fact.message
+        case facts.QuotaReserved():
+            awaited = f"the admission checks {name_some(fact.checks)}" if fact.checks else "nodes"
+            return "QuotaReserved", f"holds quota for {total(fact.plan).describe() or 'its pods'}; waits for {awaited}"
+        case facts.ChecksPassed():
+            return "ChecksPassed", "its admission checks are ready"
         case facts.Admitted():
             message = f"attempt {status.attempt} holds {total(fact.plan).describe() or 'no resources'}"
             message += f" of flavor {', '.join(fact.grant.flavors)}" if fact.grant.flavors else ""

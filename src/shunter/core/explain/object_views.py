@@ -22,6 +22,11 @@ def _summary_parts(applied: queues.QueueObject) -> Iterator[str]:
             yield from _describe_quotas(applied.groups)
             yield f"preempts {policy.within_queue}" if policy.within_queue != "Never" else ""
             yield f"reclaims {policy.reclaim}" if policy.reclaim != "Never" else ""
+            yield from (f"check {rule.name}" for rule in applied.checks)
+        case queues.AdmissionCheck():
+            yield f"provisions nodes by {applied.config}" if applied.config else f"answered by {applied.controller}"
+        case queues.ProvisioningRequestConfig():
+            yield f"class {applied.provisioning_class}"
         case queues.LocalQueue():
             yield f"leads to {applied.cluster_queue}"
         case queues.Cohort():

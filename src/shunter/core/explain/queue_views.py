@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from shunter.core.admission.manager import QueueManager
 from shunter.core.admission.queue import Queue
@@ -10,7 +10,7 @@ from shunter.core.admission.quota import Account, FlavorResource
 from shunter.model.amounts import whole_units
 from shunter.model.job import DEFAULT_QUEUE, Job
 from shunter.model.queues import CPU, GPU, MEMORY, Quota
-from shunter.model.resources import Node, Resources
+from shunter.model.resources import Grant, Node, Plan, Resources
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus
 from shunter.model.views import LocalQueueView, QueueView, QuotaView, Reason
@@ -26,7 +26,9 @@ def view_queues(manager: QueueManager, jobs: _Jobs) -> list[QueueView]:
     active = [(job, status) for job, status in jobs if status.state.holds_room]
     running = Counter((job.namespace, job.queue) for job, _ in active)
     admitted = Counter(status.grant.queue for _, status in active)
-    used = _use_by_local_queue(active)
+    used = _use_by_local_queue((job, status.held(), status.grant) for job, status in active)
+    holds = [(job, hold.plan, hold.grant) for job, status in jobs if (hold := status.waiting_hold)]
+    holding, held = Counter((job.namespace, job.queue) for job, _, _ in holds), _use_by_local_queue(holds)
     by_cluster_queue: dict[str, list[LocalQueueView]] = {name: [] for name in catalog.cluster_queues}
     for key, local in catalog.local_queues.items():
         route, queue = manager.directory.route(*key), manager.directory.named(local.cluster_queue)
@@ -39,6 +41,8 @@ def view_queues(manager: QueueManager, jobs: _Jobs) -> list[QueueView]:
             running=running[key],
             usage=min(manager.usage_of(*key), _INFINITE_SHARE) if queue and queue.spec.order_by_usage else None,
             used=used.get(key, {}),
+            holding=holding[key],
+            held=held.get(key, {}),
         )
         by_cluster_queue.setdefault(local.cluster_queue, []).append(view)
 
@@ -92,12 +96,12 @@ def _rounded_share(account: Account) -> int:
     return math.ceil(min(account.share(), _INFINITE_SHARE))
 
 
-def _use_by_local_queue(active: _Jobs) -> dict[tuple[str, str], dict[str, dict[str, float]]]:
+def _use_by_local_queue(jobs: Iterable[tuple[Job, Plan, Grant]]) -> dict[tuple[str, str], dict[str, dict[str, float]]]:
     """Return the quota that these jobs use, by LocalQueue, flavor and resource."""
     totals = Counter[tuple[str, str, str, str]]()
-    for job, status in active:
-        for role, count in Counter(place.role for place in status.held()).items():
-            for charge in status.grant.charges.get(role, ()):
+    for job, plan, grant in jobs:
+        for role, count in Counter(place.role for place in plan).items():
+            for charge in grant.charges.get(role, ()):
                 totals[job.namespace, job.queue, charge.flavor, charge.resource] += count * charge.amount
     used: dict[tuple[str, str], dict[str, dict[str, float]]] = {}
     for (namespace, name, flavor, resource), amount in totals.items():

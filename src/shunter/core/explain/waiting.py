@@ -31,6 +31,7 @@ NEEDS_A_CHANGE = (
     TOO_LARGE,
 )
 """The codes of the reasons that no waiting will mend."""
+CHECKS = "WaitingForAdmissionChecks"
 _MOST_JOBS_NAMED = 10
 _MOST_FLAVORS_TOLD = 3
 
@@ -78,6 +79,9 @@ class Explainer:
     def _diagnose(self, job: Job, status: JobStatus, now: float, diagnoses: _Diagnoses) -> _Diagnosis:
         """Return why the job waits: for its queue, a backoff, starting jobs, its victims, quota, room or its turn."""
         manager = self._manager
+        if status.hold and status.awaits_checks:
+            message = f"it holds its quota, and waits for {name_some(status.hold.checks)}"
+            return _single("is waiting for its admission checks", CHECKS, message)
         if job.uid not in manager.waiting and not status.reservation:
             route = manager.directory.route_job(job, status)
             if isinstance(route, Reason):
@@ -94,8 +98,26 @@ class Explainer:
         if case not in diagnoses:
             diagnoses[case] = self._explain_shortage(job, shape, pending, now)
         summary, blockers = diagnoses[case]
+        if status.hold:
+            return self._explain_hold(job, status, blockers)
         ahead = self._explain_jobs_ahead(job, shape, pending)
         return _Diagnosis(summary, [*blockers, *ahead] or [Blocker(Reason("Pending", "it is about to be admitted"))])
+
+    def _explain_hold(self, job: Job, status: JobStatus, blockers: list[Blocker]) -> _Diagnosis:
+        """Return the diagnosis of a job that has its quota, and lacks the room that the `blockers` tell of."""
+        if any(status.update_for(role.name).provisioned for role in job.roles):
+            message = "it holds its quota, and starts when all the nodes that were provisioned for it are ready"
+        elif autoscaler := self._manager.site.autoscaler:
+            message = f"it holds its quota, and starts when {autoscaler} has added nodes for it, or room comes free"
+        else:
+            message = "it holds its quota and has passed its checks, and starts when there is room"
+        # That it is too large for the present nodes no longer means that it can never start.
+        lacks = [
+            each._replace(reason=Reason(shortages.ROOM, each.reason.message)) if each.reason.code == TOO_LARGE else each
+            for each in blockers
+            if each.reason.code != shortages.QUOTA
+        ]
+        return _Diagnosis("is waiting for nodes", [Blocker(Reason("WaitingForNodes", message)), *lacks])
 
     def _explain_shortage(self, job: Job, shape: ShapeQueue, pending: PendingJob, now: float) -> _Diagnosis:
         """Return what the job would lack if it were first in its queue, such as quota or room."""

@@ -21,6 +21,7 @@ from shunter.install.leftovers import called_frameworks
 from shunter.install.rbac import READ, Rule, allow, cluster_rules, own_namespace_rules
 from shunter.install.registration import service_account_user
 from shunter.install.scope import Scope
+from shunter.kube import autoscalers
 from shunter.kube.api.client import BlockingApi
 from shunter.kube.api.errors import ApiError, one_line
 from shunter.kube.api.requests import path_of
@@ -32,7 +33,6 @@ from shunter.manifests.hami.registration import REGISTER
 from shunter.manifests.integrations.common import annotation_of
 from shunter.manifests.k8s import kinds
 from shunter.manifests.k8s.kinds import NODE
-from shunter.manifests.k8s.names import AUTOSCALED
 from shunter.manifests.katib.names import EXPERIMENT
 from shunter.manifests.kubeflow.trainjob import read_runtime
 from shunter.manifests.kubeflow.trainjob.names import CLUSTER_RUNTIME
@@ -234,26 +234,13 @@ class ClusterChecks:
         return framework in WORK_OF or self._options.handles(framework.rpartition("/")[2])
 
     def _check_autoscaler(self) -> Iterator[Finding]:
-        """Check that an autoscaler, if there is one, can add nodes for waiting jobs.
-
-        It adds nodes only for pending pods, and a job that waits for room has none.
-        """
-        if self._api.get(kinds.CONFIG_MAP, "kube-system", "cluster-autoscaler-status"):
-            name = "the Cluster Autoscaler"
-        elif self._api.list(NODE, selector="karpenter.sh/nodepool"):
-            name = "Karpenter"
-        else:
-            return
-        served = self._kueue_kind("ResourceFlavor")
-        flavors = self._api.list(served) if served else []
-        marked = [each["metadata"]["name"] for each in flavors if annotation_of(each, AUTOSCALED) == "true"]
-        if self._options.autoscaled or marked:
-            subject = "every job" if self._options.autoscaled else f"the jobs of {name_some(marked)}"
-            yield Finding("autoscaler", "ok", f"{name} can add nodes for {subject}")
-        else:
-            message = f"a job that finds the nodes full makes no pods, so {name} adds no node for it"
-            fix = f"annotate each ResourceFlavor that can grow with {AUTOSCALED}=true, or install with --autoscaled"
-            yield Finding("autoscaler", "warning", message, fix)
+        """Say how the cluster's autoscaler, if it has one, is asked for nodes."""
+        config_maps = self._api.list(kinds.CONFIG_MAP, field_selector=f"metadata.name={autoscalers.STATUS_CONFIG_MAP}")
+        pools = self._api.discover(KindName(autoscalers.NODE_POOL.kind, "v1", autoscalers.NODE_POOL.group))
+        labels = (each["metadata"].get("labels") or {} for each in self._api.list(NODE))
+        if name := autoscalers.find_autoscaler(config_maps, bool(pools and self._api.list(pools)), labels):
+            how = "its own pods, as --autoscaled is set" if self._options.autoscaled else "placeholder pods"
+            yield Finding("autoscaler", "ok", f"a job that lacks room asks {name} for nodes with {how}")
 
     def _check_leftovers(self) -> Iterator[Finding]:
         """Find the webhooks and APIServices that still call an upstream controller that has stopped."""

@@ -16,6 +16,7 @@ from shunter.model.status import JobStatus
 from shunter.model.workloads import Object
 
 _LABELS: Path = ("metadata", "labels")
+_ANNOTATIONS: Path = ("metadata", "annotations")
 _SELECTOR: Path = ("spec", "nodeSelector")
 _TOLERATIONS: Path = ("spec", "tolerations")
 _GATES: Path = ("spec", "schedulingGates")
@@ -23,6 +24,8 @@ _NODE_AFFINITY: Path = ("spec", "affinity", "nodeAffinity")
 _TERMS: Path = (*_NODE_AFFINITY, "requiredDuringSchedulingIgnoredDuringExecution", "nodeSelectorTerms")
 _PREFERENCES: Path = (*_NODE_AFFINITY, "preferredDuringSchedulingIgnoredDuringExecution")
 _GATE = {"name": names.GATE}
+_QUEUE_LABELS = ("kueue.x-k8s.io/cluster-queue-name", "kueue.x-k8s.io/local-queue-name")
+_LONGEST_LABEL = 63
 
 
 class Additions(Struct, frozen=True, omit_defaults=True):
@@ -31,11 +34,18 @@ class Additions(Struct, frozen=True, omit_defaults=True):
     selector: dict[str, str] = {}
     tolerations: tuple[Object, ...] = ()
     gate: bool = False
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+    @property
+    def steers(self) -> bool:
+        """Whether it bears on where the pods run."""
+        return bool(self.selector or self.tolerations or self.gate)
 
     def add_to(self, template: Object) -> Object:
-        """Return the template with the node selector, tolerations and gate added."""
-        if self.selector:
-            template = with_value(template, _SELECTOR, self.selector | (at(template, _SELECTOR) or {}))
+        """Return the template with all of this added."""
+        for path, added in self._mappings():
+            template = with_value(template, path, added | (at(template, path) or {}))
         for path, entries in ((_TOLERATIONS, self.tolerations), (_GATES, (_GATE,) if self.gate else ())):
             present = at(template, path) or []
             if missing := [each for each in entries if each not in present]:
@@ -43,16 +53,19 @@ class Additions(Struct, frozen=True, omit_defaults=True):
         return template
 
     def remove_from(self, template: Object) -> Object:
-        """Return the template with the node selector, tolerations and gate taken out."""
-        if self.selector:
-            selector = at(template, _SELECTOR) or {}
-            kept = {key: value for key, value in selector.items() if self.selector.get(key) != value}
-            template = with_value(template, _SELECTOR, kept or None)
+        """Return the template with all of this taken out."""
+        for path, added in self._mappings():
+            kept = {key: value for key, value in (at(template, path) or {}).items() if added.get(key) != value}
+            template = with_value(template, path, kept or None)
         for path, entries in ((_TOLERATIONS, self.tolerations), (_GATES, (_GATE,) if self.gate else ())):
             if entries:
                 others = [each for each in at(template, path) or () if each not in entries]
                 template = with_value(template, path, others or None)
         return template
+
+    def _mappings(self) -> list[tuple[Path, dict[str, str]]]:
+        paths = (_SELECTOR, self.selector), (_LABELS, self.labels), (_ANNOTATIONS, self.annotations)
+        return [(path, added) for path, added in paths if added]
 
 
 class Merge(Struct, frozen=True, omit_defaults=True):
@@ -68,21 +81,33 @@ class Merge(Struct, frozen=True, omit_defaults=True):
     @property
     def changes_placement(self) -> bool:
         """Whether it changes the number of pods or where they may run."""
-        return self.sizes is not None or any(each != Additions() for each in self.roles.values())
+        return self.sizes is not None or any(each.steers for each in self.roles.values())
 
 
-def flavor_additions(template: Object, role: str, status: JobStatus, catalog: Catalog, gate: bool = False) -> Additions:
-    """Return the node labels and tolerations of the role's flavors that the template lacks, and a gate if asked."""
-    selector, tolerations = dict[str, str](), list[Object]()
-    own_selector, own_tolerations = at(template, _SELECTOR) or {}, at(template, _TOLERATIONS) or []
-    for name in dict.fromkeys(charge.flavor for charge in status.grant.charges.get(role, ())):
-        if flavor := catalog.flavors.get(name):
-            selector |= {key: value for key, value in flavor.node_labels.items() if key not in own_selector}
-            for toleration in flavor.tolerations:
-                entry = {key: value for key, value in to_builtins(toleration).items() if value}
-                if entry not in own_tolerations and entry not in tolerations:
-                    tolerations.append(entry)
-    return Additions(selector, tuple(tolerations), gate and not is_gated(template))
+def admission_additions(
+    template: Object, role: str, job: Job, status: JobStatus, catalog: Catalog, gate: bool = False
+) -> Additions:
+    """Return what the template lacks of what the role's flavors, queues and checks add, and a gate if asked."""
+    grant, update = (status.waiting_hold or status).grant, status.update_for(role)
+    given = filter(None, map(catalog.flavors.get, dict.fromkeys(each.flavor for each in grant.charges.get(role, ()))))
+    selector, tolerations = dict(update.node_selector), list(update.tolerations)
+    for flavor in given:
+        selector |= flavor.node_labels
+        tolerations += flavor.tolerations
+    entries = [{key: value for key, value in to_builtins(each).items() if value} for each in dict.fromkeys(tolerations)]
+    queues = zip(_QUEUE_LABELS, (grant.queue, job.queue), strict=True) if grant.queue else ()
+    labels = {key: name for key, name in queues if len(name) <= _LONGEST_LABEL} | update.labels
+
+    def lacking(path: Path, wanted: dict[str, str]) -> dict[str, str]:
+        return {key: value for key, value in wanted.items() if key not in (at(template, path) or ())}
+
+    return Additions(
+        lacking(_SELECTOR, selector),
+        tuple(each for each in entries if each not in (at(template, _TOLERATIONS) or ())),
+        gate and not is_gated(template),
+        lacking(_LABELS, labels),
+        lacking(_ANNOTATIONS, update.annotations),
+    )
 
 
 def plan_merge(framework: Framework, manifest: Object, job: Job, status: JobStatus, catalog: Catalog) -> Merge:
@@ -92,7 +117,7 @@ def plan_merge(framework: Framework, manifest: Object, job: Job, status: JobStat
     # Only a gated pod can be steered in every kind: a JobSet, for one, lets no template's affinity change.
     avoids = bool(status.avoided_nodes(status.admitted_at))
     roles = {
-        part.role: flavor_additions(template, part.role, status, catalog, part.role in exact or avoids)
+        part.role: admission_additions(template, part.role, job, status, catalog, part.role in exact or avoids)
         for part in framework.parts(manifest)
         if (template := at(manifest, part.template))
     }
@@ -105,17 +130,19 @@ def plan_merge(framework: Framework, manifest: Object, job: Job, status: JobStat
 def apply_merge(framework: Framework, manifest: Object, merge: Merge, uid: str) -> Object:
     """Return the manifest with the merge's changes, and with the job's uid and the role as labels of each template."""
     for role, path, template in _merged_templates(framework, manifest, merge):
-        labels = (at(template, _LABELS) or {}) | {names.JOB_UID: uid, names.ROLE: role}
-        manifest = with_value(manifest, path, with_value(merge.roles[role].add_to(template), _LABELS, labels))
+        added = merge.roles[role].add_to(template)
+        labels = (at(added, _LABELS) or {}) | {names.JOB_UID: uid, names.ROLE: role}
+        manifest = with_value(manifest, path, with_value(added, _LABELS, labels))
     return _resize(manifest, *merge.sizes) if merge.sizes else manifest
 
 
 def undo_merge(framework: Framework, manifest: Object, merge: Merge) -> Object:
     """Return the manifest without the changes and labels that `apply_merge` added."""
     for role, path, template in _merged_templates(framework, manifest, merge):
+        template = merge.roles[role].remove_from(template)
         present = at(template, _LABELS) or {}
         labels = {key: value for key, value in present.items() if key not in (names.JOB_UID, names.ROLE)}
-        template = with_value(merge.roles[role].remove_from(template), _LABELS, labels or None)
+        template = with_value(template, _LABELS, labels or None)
         manifest = with_value(manifest, path, with_value(template, ("metadata",), template["metadata"] or None))
     return _resize(manifest, merge.sizes[1], merge.sizes[0], merge.sizes[2]) if merge.sizes else manifest
 

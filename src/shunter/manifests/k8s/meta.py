@@ -54,10 +54,14 @@ def annotation(root: Field, key: str) -> Field:
     return field
 
 
+def is_valid_name(name: str) -> bool:
+    return len(name) <= 253 and re.fullmatch(_SUBDOMAIN, name) is not None
+
+
 def read_name(field: Field) -> str:
     """Read and check an object's name. Return "" if there is none."""
     name = field.text()
-    if field and not (len(name) <= 253 and re.fullmatch(_SUBDOMAIN, name)):
+    if field and not is_valid_name(name):
         mended = re.sub(r"[^a-z0-9]+", "-", name[:253].lower()).strip("-")
         field.error(
             f"{field.shown} is not a valid name: use up to 253 lower-case letters, digits, '-' and '.', "

@@ -28,6 +28,8 @@ CHOICES = "shunter/choices"
 
 RECORD = "shunter/record"
 """It holds the job's record, and only the operator writes it."""
+WRITTEN = "shunter/written"
+"""On a Workload, it holds `spec.active` and `spec.priority` as the operator wrote them, so that an edit shows."""
 
 # On the pods of a job.
 JOB_UID = "shunter/job-uid"
@@ -38,6 +40,8 @@ STEP = "shunter/step"
 ATTEMPT = "shunter/attempt"
 ROOM_AT = "shunter/room-at"
 """The time when cards came free for a pod that was refused. Writing it makes kube-scheduler try the pod again."""
+PLACEHOLDER = "shunter/placeholder"
+"""This label marks a pod that only asks an autoscaler for a waiting job's nodes."""
 EXCUSED = "shunter/excused"
 """This annotation marks a pod that the cluster ended, and that must not count as a failure of its batch Job."""
 CONTAINER = "kubectl.kubernetes.io/default-container"

@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from shunter.manifests.hami import resources as hami
-from shunter.model.queues import CPU, GPU, MEMORY
-from shunter.model.resources import HOST_PORT, WHOLE_PORT
+from shunter.model.amounts import to_quantity
+from shunter.model.queues import CPU, GPU, MEMORY, PODS
+from shunter.model.resources import HOST_PORT, WHOLE_PORT, Resources
 from shunter.model.units import parse_quantity
 from shunter.model.workloads import Object
 
@@ -181,3 +182,10 @@ def _raise_to(amounts: Amounts, least: Amounts) -> None:
     """Raise each of `amounts` to at least its value in `least`, in place."""
     for name, amount in least.items():
         amounts[name] = max(amount, amounts.get(name, 0))
+
+
+def resource_list(resources: Resources) -> dict[str, str]:
+    """Return the resources as a container's `requests`, without the pod's slot and host ports."""
+    amounts = {CPU: resources.cpu_millis / 1000, MEMORY: resources.memory_bytes, GPU: resources.gpus}
+    amounts |= {name: amount for name, amount in resources.others if name != PODS and not name.startswith(HOST_PORT)}
+    return {name: to_quantity(name, amount) for name, amount in amounts.items() if amount}

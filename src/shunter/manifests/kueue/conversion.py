@@ -56,7 +56,7 @@ def convert(manifest: Object, api_version: str) -> Object:
         raise InvalidInputError(f"cannot convert {manifest.get('apiVersion')} to {api_version}: only {OLD} and {NEW}")
     if manifest["apiVersion"] == api_version:
         return manifest
-    there, back = (to_new, _to_old) if api_version == NEW else (_to_old, to_new)
+    there, back = (to_new, to_old) if api_version == NEW else (to_old, to_new)
     source = copy.deepcopy(manifest)
     annotations = source["metadata"].get("annotations") or {}
     kept = annotations.pop(KEPT, "")
@@ -88,11 +88,11 @@ def to_new(manifest: Object) -> Object:
                 spec["priorityClassRef"] = _PRIORITY_SOURCES[source] | {"name": name}
     for assignment in _mappings_at(result, _ASSIGNMENTS):
         if "domains" in assignment:
-            assignment["slices"] = _domains_to_slices(assignment.pop("domains"))
+            assignment["slices"] = domains_to_slices(assignment.pop("domains"))
     return result
 
 
-def _to_old(manifest: Object) -> Object:
+def to_old(manifest: Object) -> Object:
     """Convert an object to v1beta1."""
     result, kind = copy.deepcopy(manifest) | {"apiVersion": OLD}, manifest.get("kind", "")
     for parent, old, new in _RENAMED.get(kind, ()):
@@ -123,7 +123,7 @@ def _upgrade_cluster_queue(spec: Object) -> None:
         spec["admissionChecksStrategy"]["admissionChecks"] = checks + added
 
 
-def _domains_to_slices(domains: list[Object]) -> list[Object]:
+def domains_to_slices(domains: list[Object]) -> list[Object]:
     """Turn the domains of a v1beta1 topology assignment into v1beta2's slices."""
     if not domains:
         return []

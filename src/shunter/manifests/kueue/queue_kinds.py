@@ -12,9 +12,9 @@ from shunter.manifests.k8s.meta import (
     read_tolerations,
 )
 from shunter.manifests.k8s.names import AUTOSCALED
+from shunter.manifests.kueue.checks import read_check_rules
 from shunter.manifests.kueue.quotas import read_groups, read_weight
 from shunter.manifests.parsing.fields import Field, only_in, versioned_field
-from shunter.manifests.refusals import NO_ADMISSION_CHECKS
 from shunter.model.constraints import HOSTNAME_LABEL
 from shunter.model.queues import (
     ClusterQueue,
@@ -34,8 +34,6 @@ _STOP, _TRY_NEXT = "MayStopSearch", "TryNextFlavor"
 
 def read_cluster_queue(root: Field, name: str, namespace: str) -> ClusterQueue:
     spec = root["spec"]
-    only_in("v1beta1", spec, "admissionChecks").refuse(NO_ADMISSION_CHECKS)
-    spec["admissionChecksStrategy"].refuse(NO_ADMISSION_CHECKS)
     only_in("v1beta2", spec, "concurrentAdmissionPolicy").refuse(
         "concurrent admission is not supported: a job is admitted to one flavor at a time"
     )
@@ -47,10 +45,12 @@ def read_cluster_queue(root: Field, name: str, namespace: str) -> ClusterQueue:
     mode = spec["admissionScope"]["admissionMode"]
     if spec["admissionScope"]:
         mode.required()
+    cohort_name, groups = read_reference(cohort), read_groups(spec["resourceGroups"], cohort, lends_only_its_own=True)
     return ClusterQueue(
         name=name,
-        cohort=read_reference(cohort),
-        groups=read_groups(spec["resourceGroups"], cohort, lends_only_its_own=True),
+        cohort=cohort_name,
+        groups=groups,
+        checks=read_check_rules(spec, groups),
         namespaces=selected if selector else None,
         strict=spec["queueingStrategy"].choice("BestEffortFIFO", "StrictFIFO") == "StrictFIFO",
         stop_policy=spec["stopPolicy"].choice(*StopPolicy),
@@ -135,6 +135,7 @@ def read_resource_flavor(root: Field, name: str, namespace: str) -> ResourceFlav
         tolerations=read_tolerations(spec["tolerations"], most=8),
         topology=read_reference(spec["topologyName"]),
         autoscaled=autoscaled.choice("false", "true") == "true",
+        fixed=autoscaled.value == "false",
     )
     if flavor.topology and not flavor.node_labels and not spec["nodeLabels"].failed:
         spec["topologyName"].error("needs at least one label in spec.nodeLabels, to say which nodes it covers")

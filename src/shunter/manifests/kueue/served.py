@@ -1,15 +1,27 @@
 """Reads Kueue's objects as an API server holds them."""
 
+from msgspec.structs import replace
+
+from shunter.manifests.k8s.conditions import has_condition
 from shunter.manifests.k8s.meta import read_metadata
 from shunter.manifests.kinds import KINDS
 from shunter.manifests.kueue.conversion import NEW, to_new
 from shunter.manifests.parsing.fields import Field
 from shunter.manifests.parsing.objects import read_object
 from shunter.manifests.parsing.problems import ManifestError
-from shunter.model.queues import QueueObject
+from shunter.model.queues import AdmissionCheck, QueueObject
 from shunter.model.workloads import Object
 
-QUEUE_KINDS = ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Cohort", "WorkloadPriorityClass", "Topology")
+CHECK_KINDS = ("AdmissionCheck", "ProvisioningRequestConfig")
+QUEUE_KINDS = (
+    "ClusterQueue",
+    "LocalQueue",
+    "ResourceFlavor",
+    "Cohort",
+    "WorkloadPriorityClass",
+    "Topology",
+    *CHECK_KINDS,
+)
 
 
 def read_queue_object(manifest: Object) -> tuple[QueueObject, tuple[str, ...]]:
@@ -24,6 +36,8 @@ def read_queue_object(manifest: Object) -> tuple[QueueObject, tuple[str, ...]]:
         read_metadata(root, kind.annotations)
         result = kind.read(root, metadata["name"], metadata.get("namespace", ""))
         root.finish()
+        if isinstance(result, AdmissionCheck) and not result.config:
+            return replace(result, active=has_condition(manifest, "Active"))
         return result
 
     return read_object(without_server_fields(manifest), read)

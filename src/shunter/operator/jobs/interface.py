@@ -18,6 +18,7 @@ from shunter.kube.operator_options import Options
 from shunter.kube.pods.cache import Pods
 from shunter.kube.record import JobRecord, uid_of
 from shunter.manifests.hami.policy import SharingPolicy
+from shunter.manifests.kueue import workloads
 from shunter.model.job import Job
 from shunter.model.queues import Catalog
 from shunter.model.resources import Assignment
@@ -60,6 +61,9 @@ class TrackedJob:
     """By step, the uid of its pod, as the adapter sets it. Any other pod on a node is counted as a foreign pod."""
     waiting_reasons: list[Reason] = field(default_factory=list)
     """What keeps a starting job's pods from running, as the adapter sets it for `why`."""
+    hold_reasons: list[Reason] = field(default_factory=list)
+    """What its Workload adds to `why` while it holds only quota, such as the messages of its checks."""
+    workload_name: str = ""
     source: Object | None = None
     """The manifest that `workload` was read from."""
     amended: bool = False
@@ -75,6 +79,11 @@ class TrackedJob:
     @property
     def job(self) -> Job:
         return self.record.job
+
+    def templates(self) -> dict[str, Object]:
+        """Return each role's pod template."""
+        pod_sets = self.workload.pod_sets if self.workload else {}
+        return {role.name: workloads.pod_template(role, pod_sets) for role in self.job.roles}
 
     def state(self, kind: type[_State]) -> _State:
         """Return the job's one instance of an adapter's state class, made at first use. It is lost in a restart."""
@@ -123,6 +132,14 @@ class JobAdapter(Protocol):
     def uid(self, manifest: Object) -> str:
         """Return the object's uid in the form of `Job.uid`."""
         return uid_of(manifest)
+
+    def members(self, manifest: Object) -> list[Object]:
+        """Return the objects that make up the job. Only a pod group has several."""
+        return [manifest]
+
+    def workload_name(self, manifest: Object) -> str:
+        """Return the name of the job's Workload object."""
+        return workloads.workload_name(self.kind, manifest["metadata"]["name"], manifest["metadata"]["uid"])
 
     def read(self, manifest: Object, memo: Memo) -> Workload:
         """Read the job as the user asked for it, without admission's changes. It may add to `memo`.

@@ -23,6 +23,14 @@ class Interruption(Struct, frozen=True, omit_defaults=True):
     index: str = ""
 
 
+class PriorityEdit(Struct, frozen=True, array_like=True):
+    """A priority that was set in the job's Workload. It holds until the job itself asks for another."""
+
+    priority: int
+    asked_priority: int
+    asked_class: str
+
+
 class Memo(Struct, omit_defaults=True, rename="camel"):
     """The `memo` of a job's record. Its field names are stored, and it must stay small."""
 
@@ -30,6 +38,7 @@ class Memo(Struct, omit_defaults=True, rename="camel"):
     """Whether the user suspended the job. If not, a suspended job was suspended by its ready timeout."""
     deactivated: bool = False
     """Whether the job has been suspended because its Workload of Kueue's was inactive."""
+    priority: PriorityEdit | None = None
 
     # Of the kinds whose pods Shunter makes.
     runtime: Object | None = None

@@ -18,7 +18,7 @@ from shunter.manifests.parsing.problems import ManifestError
 from shunter.model.queues import NAMESPACE_NAME_LABEL, Catalog, ClusterQueue, Configuration, Namespace, QueueObject
 from shunter.model.workloads import Object
 from shunter.operator.event_recorder import EventRecorder
-from shunter.operator.priorities import POD_PRIORITY_CLASS, PriorityLimit, default_pod_priority
+from shunter.operator.priorities import PriorityLimit, default_pod_priority
 
 _CONFIGURATION = "configuration"
 """It stands for the Configuration where the other objects go by their uids."""
@@ -48,7 +48,7 @@ class QueueObjects:
             kind: watches.add(KindName(kind, "", KUEUE), self._queue_object_changed) for kind in QUEUE_KINDS
         }
         watches.add(kinds.NAMESPACE, self._namespace_changed)
-        self._priority_classes = watches.add(POD_PRIORITY_CLASS)
+        self._priority_classes = watches.add(kinds.PRIORITY_CLASS)
         self._store = watches.add(
             kinds.CONFIG_MAP,
             namespace=options.system_namespace,
@@ -138,7 +138,7 @@ class QueueObjects:
             self._problems.pop(uid, None)
             self._last_valid.pop(uid, None)
             self._put_in_force(uid, None)
-        elif not old or without_server_fields(old) != without_server_fields(new):
+        elif not old or without_server_fields(old) != without_server_fields(new) or new["kind"] == "AdmissionCheck":
             try:
                 read, warnings = read_stored_queue_object(new)
             except ManifestError as error:

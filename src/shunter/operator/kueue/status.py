@@ -12,10 +12,10 @@ from shunter.kube.api.async_client import Api
 from shunter.kube.api.errors import UNREACHABLE, ApiError
 from shunter.kube.objects import KUEUE_FINALIZERS, without_finalizers
 from shunter.manifests.k8s.times import format_time, parse_time
-from shunter.model.amounts import whole_units
-from shunter.model.queues import CPU, MEMORY, Catalog, StopPolicy
+from shunter.model.amounts import to_quantity, whole_units
+from shunter.model.queues import CPU, Catalog, StopPolicy
 from shunter.model.units import parse_quantity
-from shunter.model.views import LocalQueueView, QueueView
+from shunter.model.views import LocalQueueView, QueueView, QuotaView
 from shunter.model.workloads import ApiKind, Object
 from shunter.operator.kueue.catalog import QueueObjects
 
@@ -35,7 +35,7 @@ class _Written(NamedTuple):
 
 
 class QueueStatuses:
-    """Writes the status of ClusterQueues, LocalQueues and Cohorts."""
+    """Writes the status of ClusterQueues, LocalQueues, Cohorts, and the AdmissionChecks that Shunter answers."""
 
     def __init__(self, api: Api, queue_objects: QueueObjects) -> None:
         self._api, self._objects = api, queue_objects
@@ -67,7 +67,7 @@ class QueueStatuses:
                 present.add(manifest["metadata"]["uid"])
                 try:
                     if manifest["metadata"].get("deletionTimestamp"):
-                        await remove_kueue_finalizer(self._api, watch.kind, manifest)
+                        await _remove_kueue_finalizer(self._api, watch.kind, manifest)
                     elif status := self._build_status(watch.kind, manifest, queues, usage):
                         await self._write(watch.kind, manifest, status)
                 except ApiError as error:
@@ -91,6 +91,10 @@ class QueueStatuses:
         if kind.kind == "Cohort" and catalog.configuration.fair_strategies and kind.version != "v1alpha1":
             share = next((each.cohort_shares[name] for each in queues.values() if name in each.cohort_shares), 0)
             return {"fairSharing": {"weightedShare": int(share)}}
+        if kind.kind == "AdmissionCheck" and name in catalog.checks and catalog.checks[name].config:
+            fault = catalog.check_fault(name)
+            activity = ("BadParametersRef", fault) if fault else ("Active", "The admission check is active")
+            return {"conditions": self._conditions(manifest, *activity)}
         if kind.kind != "LocalQueue":
             return None
         namespace = manifest["metadata"]["namespace"]
@@ -121,11 +125,13 @@ class QueueStatuses:
                 return "FlavorNotFound", (unreadable and self._objects.problem_of(unreadable)) or view.message
             if catalog.flavors[name].topology not in (None, *catalog.topologies):
                 return "TopologyNotFound", view.message
+        for name in (rule.name for rule in spec.checks if catalog.check_fault(rule.name)):
+            return "AdmissionCheckInactive" if name in catalog.checks else "AdmissionCheckNotFound", view.message
         return "Unknown", view.message
 
     def _conditions(self, manifest: Object, reason: str, message: str) -> list[Object]:
         """Build the `Active` condition, and a false `Accepted` while the object cannot be read."""
-        wanted = [("Active", str(reason == "Ready"), reason, message)]
+        wanted = [("Active", str(reason in ("Ready", "Active")), reason, message)]
         if problem := self._objects.problem_of(manifest):
             wanted.append(("Accepted", "False", "InvalidSpec", problem))
         since = {
@@ -166,7 +172,7 @@ class QueueStatuses:
         self._written[metadata["uid"]] = _Written(status, versions)
 
 
-async def remove_kueue_finalizer(api: Api, kind: ApiKind, manifest: Object) -> None:
+async def _remove_kueue_finalizer(api: Api, kind: ApiKind, manifest: Object) -> None:
     """Remove Kueue's finalizer from an object, if it has one. Only Kueue would have done so, and it is gone."""
     if change := without_finalizers(manifest, KUEUE_FINALIZERS):
         await api.patch(kind, manifest["metadata"].get("namespace", ""), manifest["metadata"]["name"], change)
@@ -183,45 +189,43 @@ def _local_queue_activity(view: LocalQueueView, queue: QueueView, catalog: Catal
     return "NamespaceMismatch" if queue.active else "ClusterQueueIsInactive", view.message
 
 
-def _counts(view: QueueView | LocalQueueView) -> Object:
-    """Return a queue's counts of Workloads. Reserving and admitted are equal, since both happen in one step."""
-    return {"pendingWorkloads": view.waiting, "reservingWorkloads": view.running, "admittedWorkloads": view.running}
+def _counts(view: QueueView | LocalQueueView, holding: int) -> Object:
+    """Return a queue's counts of Workloads, of which `holding` have their quota and wait for checks or nodes."""
+    counts = {"pendingWorkloads": view.waiting - holding, "reservingWorkloads": view.running + holding}
+    return counts | {"admittedWorkloads": view.running}
+
+
+def _amount(amounts: Mapping[str, Mapping[str, float]], quota: QuotaView) -> float:
+    return amounts.get(quota.flavor, {}).get(quota.resource, 0)
 
 
 def _cluster_queue_status(view: QueueView) -> Object:
-    flavors = _by_flavor(
-        (each.flavor, each.resource, {"total": each.used, "borrowed": each.borrowed}) for each in view.quotas
-    )
-    status = _counts(view) | {"flavorsReservation": flavors, "flavorsUsage": flavors}
+    def flavors(left_out: list[LocalQueueView]) -> list[Object]:
+        totals = ((each, each.used - sum(_amount(it.held, each) for it in left_out)) for each in view.quotas)
+        return _by_flavor((each, {"total": used, "borrowed": max(0, used - each.nominal)}) for each, used in totals)
+
+    holding = [each for each in view.local_queues if each.holding]
+    status = _counts(view, sum(each.holding for each in holding))
+    status |= {"flavorsReservation": flavors([]), "flavorsUsage": flavors(holding)}
     return status if view.share is None else status | {"fairSharing": {"weightedShare": int(view.share)}}
 
 
 def _local_queue_status(view: LocalQueueView, queue: QueueView, version: str) -> Object:
-    flavors = _by_flavor(
-        (each.flavor, each.resource, {"total": view.used.get(each.flavor, {}).get(each.resource, 0)})
-        for each in queue.quotas
+    used = _by_flavor((each, {"total": _amount(view.used, each)}) for each in queue.quotas)
+    reserved = _by_flavor(
+        (each, {"total": _amount(view.used, each) + _amount(view.held, each)}) for each in queue.quotas
     )
     usage_key = "flavorUsage" if version == "v1beta1" else "flavorsUsage"
-    return _counts(view) | {"flavorsReservation": flavors, usage_key: flavors}
+    return _counts(view, view.holding) | {"flavorsReservation": reserved, usage_key: used}
 
 
-def _by_flavor(rows: Iterable[tuple[str, str, dict[str, float]]]) -> list[Object]:
-    """Group (flavor, resource, amounts) rows into the list of flavors that Kueue's status has."""
+def _by_flavor(rows: Iterable[tuple[QuotaView, dict[str, float]]]) -> list[Object]:
+    """Group pairs of a quota and its amounts into the list of flavors that Kueue's status has."""
     flavors: dict[str, list[Object]] = {}
-    for flavor, resource, amounts in rows:
-        quantities = {key: _quantity(resource, amount) for key, amount in amounts.items()}
-        flavors.setdefault(flavor, []).append({"name": resource, **quantities})
+    for quota, amounts in rows:
+        quantities = {key: to_quantity(quota.resource, amount) for key, amount in amounts.items()}
+        flavors.setdefault(quota.flavor, []).append({"name": quota.resource, **quantities})
     return [{"name": name, "resources": listed[:_MOST_LISTED]} for name, listed in flavors.items()][:_MOST_LISTED]
-
-
-def _quantity(resource: str, amount: float) -> str:
-    """Format an amount exactly, as Kubernetes would write the quantity."""
-    if amount != int(amount):
-        return f"{round(amount * 1000)}m"
-    for suffix, power in (("Ti", 40), ("Gi", 30), ("Mi", 20), ("Ki", 10)):
-        if resource == MEMORY and amount and amount % 2**power == 0:
-            return f"{int(amount) >> power}{suffix}"
-    return str(int(amount))
 
 
 def _usage_status(record: UsageRecord) -> Object:

@@ -11,6 +11,7 @@ from shunter.model.errors import InvalidInputError
 from shunter.model.job import DEFAULT_PRIORITY_CLASS, Job, Role
 from shunter.model.workloads import Workload
 from shunter.operator.jobs.interface import JobKey, OperatorContext
+from shunter.operator.jobs.memo import PriorityEdit
 from shunter.operator.kueue.catalog import QueueObjects
 from shunter.operator.leader.pod_defaults import PodDefaults
 
@@ -60,13 +61,15 @@ class JobDefaults:
             if sharing.uses_our_scheduler(template) and (objection := sharing.refusal_reason(template)):
                 raise InvalidInputError(f"{role.name}: {objection}")
 
-    def amendment(self, workload: Workload, queued: Job, active: bool) -> Job | None:
+    def amendment(self, workload: Workload, queued: Job, active: bool, edit: PriorityEdit | None) -> Job | None:
         """Return the job as its edited manifest asks for it, or None if that is nothing new.
 
         `queued` is the job as the core has it, and `active` says that it holds room. The job keeps its trace, and a
-        change in the value of its priority class is no edit.
+        change in the value of its priority class is no edit. `edit` is a priority that was set in its Workload.
         """
         asked = replace(self.job_to_queue(workload), trace=queued.trace)
+        if edit:
+            asked = replace(asked, priority=edit.priority, priority_class="")
         if active:
             # It has its place, so a change in how places are found does not restart it.
             earlier = {role.name: role for role in queued.roles}

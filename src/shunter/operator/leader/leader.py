@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
 from prometheus_client import Counter as CounterMetric
 
 from shunter.core.admission.card_quotas import CardQuota
@@ -22,6 +23,7 @@ from shunter.kube.workqueue import WorkQueue
 from shunter.manifests.integrations.frameworks import TRAINING_APIS
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.k8s.names import QUEUE
+from shunter.manifests.k8s.placeholders import is_placeholder
 from shunter.model.constraints import Policy
 from shunter.model.job import TRAIN_JOB
 from shunter.model.queues import Defaults
@@ -34,8 +36,9 @@ from shunter.operator.jobs import integrations
 from shunter.operator.jobs.interface import JobAdapter, JobKey, OperatorContext
 from shunter.operator.jobs.training.adapter import training_adapters
 from shunter.operator.kueue.catalog import QueueObjects
-from shunter.operator.kueue.deactivated import DeactivatedJobs
+from shunter.operator.kueue.placeholders import Autoscaler
 from shunter.operator.kueue.status import QueueStatuses
+from shunter.operator.kueue.workloads import WorkloadWriter
 from shunter.operator.leader.default_queue import DefaultQueueWebhook
 from shunter.operator.leader.defaults import JobDefaults
 from shunter.operator.leader.dry_runs import DryRuns
@@ -75,7 +78,6 @@ class Leader:
         self._queues = QueueObjects(self._watches, options, self._on_queues, self._recorder)
         self._statuses = QueueStatuses(api, self._queues)
         self._upstream = UpstreamControllers(self._watches, options, self._on_upstream_change)
-        self._deactivated = DeactivatedJobs(self._watches)
         self._work = WorkQueue[JobKey](self._reconcile, _MOST_WORKERS)
         self._turns = asyncio.Semaphore(_WORKERS)
         self._reconciles = CounterMetric(
@@ -108,18 +110,21 @@ class Leader:
             self._work.add,
             self._spans.send_deleted,
             self._is_deactivated,
+            lambda tracked: self._workloads.job_changed(tracked),
         )
         pod_usage = PodUsage(context, self._nodes)
         self._tracker = tracker = JobTracker(context, pod_usage, hooks)
 
-        self._watches.add(POD, self._pods.changed)
-        self._quotas = CardQuotas(self._watches, sharing.config, self._on_quotas)
+        self._autoscaler = Autoscaler(context, self._nodes, self._on_settings)
+        self._workloads = WorkloadWriter(context, tracker, lambda: self._configured.defaults.autoscaler)
+        self._watches.add(POD, self._on_pod)
+        self._quotas = CardQuotas(self._watches, sharing.config, self._on_settings)
         self.extender = Extender(context, tracker, self._inventory, self._quotas)
         others = integrations.adapters(context)
         training = training_adapters(context, tracker.wake_unqueued, self._on_owned)
         tracker.adapters = {adapter.kind.framework: adapter for adapter in (*training, *others)}
         quiet = {adapter.kind.framework for adapter in others}
-        self._reconciler = JobReconciler(context, tracker, self._spans.send, quiet)
+        self._reconciler = JobReconciler(context, tracker, self._spans.send, quiet, self._workloads.job_changed)
         self._studies: StudyController | None = None
         if options.handles("Experiment"):
             self._studies = StudyController(
@@ -165,6 +170,7 @@ class Leader:
             tasks.create_task(self._pod_defaults.run(self._api, self._options.system_namespace))
             tasks.create_task(self._dry_runs.run())
             tasks.create_task(self._work.run())
+            tasks.create_task(self._workloads.run())
             tasks.create_task(self._default_queue.run())
             if self._studies:
                 tasks.create_task(self._studies.run())
@@ -232,7 +238,8 @@ class Leader:
             self._nodes_changed = False
             self._tracker.wake_jobs_on(self._lost_nodes ^ self._inventory.lost)
             self._lost_nodes = set(self._inventory.lost)
-            self._queues_changed |= self._card_quotas() != self._tracker.scheduler.controller.configuration.card_quotas
+            self._queues_changed |= self._card_quotas() != self._configured.card_quotas
+            self._queues_changed |= self._autoscaler_name() != self._configured.defaults.autoscaler
             yield events.NodesChanged(tuple(self._nodes.values()))
         if self._queues_changed:
             self._queues_changed = False
@@ -240,9 +247,21 @@ class Leader:
 
     def _configuration(self) -> events.Configure:
         """Return the event that gives the core the current queues, defaults and card quotas."""
-        options = self._options
+        options, catalog = self._options, self._queues.catalog()
         defaults = Defaults(Policy(options.policy), options.min_run_seconds, options.backfill_wait_seconds)
-        return events.Configure(self._queues.catalog(), defaults, self._card_quotas())
+        if self._upstream.owner_of(KUEUE):
+            # Kueue lets a job go only once it has passed its checks.
+            catalog = catalog.changed(replace(each, checks=()) for each in catalog.cluster_queues.values())
+        return events.Configure(catalog, replace(defaults, autoscaler=self._autoscaler_name()), self._card_quotas())
+
+    @property
+    def _configured(self) -> events.Configure:
+        return self._tracker.scheduler.controller.configuration
+
+    def _autoscaler_name(self) -> str:
+        """Return the autoscaler to ask for nodes, or "". Asking takes Workloads, which are Kueue's while that runs."""
+        can_ask = self._workloads.stored.watch.kind and not self._upstream.owner_of(KUEUE)
+        return self._autoscaler.name() if can_ask else ""
 
     def _card_quotas(self) -> dict[str, tuple[CardQuota, ...]]:
         """Return the card quotas in force, by namespace.
@@ -262,7 +281,14 @@ class Leader:
 
     def _is_deactivated(self, manifest: Object) -> bool:
         """Tell whether a Kueue that has since stopped left this job's Workload inactive."""
-        return manifest in self._deactivated and not self._upstream.owner_of(KUEUE)
+        return self._workloads.stored.was_paused_under_kueue(manifest) and not self._upstream.owner_of(KUEUE)
+
+    def _on_pod(self, old: Object | None, new: Object | None) -> None:
+        """Pass on a change to a pod. Placeholders are kept apart, since any pod can take their room."""
+        for is_wanted, changed in ((False, self._pods.changed), (True, self._workloads.placeholders.pods.changed)):
+            before, after = (pod if pod and is_placeholder(pod) is is_wanted else None for pod in (old, new))
+            if before or after:
+                changed(before, after)
 
     def _on_owned(self, old: Object | None, new: Object | None) -> None:
         """Wake the jobs that own an object that has changed."""
@@ -274,7 +300,7 @@ class Leader:
         self._tracker.wake_unqueued()
         self._tracker.sync_soon()
 
-    def _on_quotas(self) -> None:
+    def _on_settings(self) -> None:
         self._queues_changed = True
         self._tracker.sync_soon()
 
@@ -285,6 +311,7 @@ class Leader:
     def _on_upstream_change(self) -> None:
         """Look at every job and study again, since an upstream controller has started or stopped."""
         self._scheduler_lease.allow(self._started and not self._hami_runs())
+        self._queues_changed = True
         self._tracker.wake_all()
         self._default_queue.wake()
         if self._studies:

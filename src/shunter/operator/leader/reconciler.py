@@ -11,10 +11,13 @@ from msgspec.structs import replace
 from shunter.core.control.actions import Record
 from shunter.core.explain.job_views import describe_transition
 from shunter.core.explain.not_waiting import explain_state
+from shunter.kube.api.async_client import Api
 from shunter.kube.api.errors import ApiError
 from shunter.kube.record import JobRecord, annotations_of, read_record
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.names import ASKED
+from shunter.manifests.kubeflow.kinds import TRAINING_KINDS
+from shunter.manifests.parsing.paths import with_value
 from shunter.model import transitions as facts
 from shunter.model.state import JobState
 from shunter.model.views import Explanation, Reason
@@ -23,7 +26,15 @@ from shunter.operator.leader.tracker import JobTracker
 from shunter.operator.logging import log_context
 
 _log = logging.getLogger(__name__)
-_NOTEWORTHY = (facts.Admitted, facts.Reserved, facts.Evicted, facts.FailureSeen, facts.Suspended, facts.Finished)
+_NOTEWORTHY = (
+    facts.Admitted,
+    facts.Reserved,
+    facts.QuotaReserved,
+    facts.Evicted,
+    facts.FailureSeen,
+    facts.Suspended,
+    facts.Finished,
+)
 _EVICTION_WAIT_SECONDS = 10
 """How long admissions wait for an eviction to be stored. One job that cannot be written must not stop all others."""
 _EVICTION_POLL_SECONDS = 0.05
@@ -43,13 +54,15 @@ class JobReconciler:
         tracker: JobTracker,
         export: Callable[[JobRecord, int], None],
         quiet: Container[str],
+        on_stored: Callable[[TrackedJob], None],
     ) -> None:
         """Make a reconciler. `export` is given a record with its number of new transitions.
 
         Jobs of the `quiet` frameworks have a controller of their own, which emits the Events of their start and end.
+        `on_stored` is given each job once its record is stored.
         """
         self._api, self._tracker, self._recorder = context.api, tracker, context.recorder
-        self._export, self._quiet = export, quiet
+        self._export, self._quiet, self._on_stored = export, quiet, on_stored
         self._timers: dict[JobKey, asyncio.TimerHandle] = {}
         self._evicted: dict[TrackedJob, float] = {}
         """The jobs whose eviction has yet to be stored, each with the monotonic time until which others wait for it."""
@@ -87,7 +100,9 @@ class JobReconciler:
             first = record.why.reasons[0]
             self._recorder.emit(tracked.manifest, first.code, first.message, warning=status.state.has_processes)
         if status.state is JobState.SUSPENDED and tracked.status is status and not tracked.memo.suspended:
-            await self._mark_suspended(tracked, adapter)
+            # It is marked as if its user had suspended it, so that it is resumed as any other is.
+            await set_suspended(self._api, adapter, tracked, True)
+        self._on_stored(tracked)
         self._wake_at(tracked.key, await adapter.carry_out(tracked, status, time.time()))
 
     async def _commit(self, tracked: TrackedJob, adapter: JobAdapter, record: JobRecord, new: int) -> None:
@@ -133,12 +148,6 @@ class JobReconciler:
         self._evicted = {each: until for each, until in self._evicted.items() if not each.gone}
         return any(time.monotonic() < until and not each.status.stopping for each, until in self._evicted.items())
 
-    async def _mark_suspended(self, tracked: TrackedJob, adapter: JobAdapter) -> None:
-        """Annotate a job that the core has suspended as if its user had, so that it is resumed as any other is."""
-        metadata = tracked.manifest["metadata"]
-        patch = {"metadata": {"uid": metadata["uid"], "annotations": {names.SUSPEND: "true"}}}
-        await self._api.patch(adapter.kind, metadata["namespace"], metadata["name"], patch)
-
     def _emit_event(self, tracked: TrackedJob, record: Record) -> None:
         """Log a noteworthy transition, and emit it as an Event unless the job's own controller does."""
         fact = record.transition
@@ -164,6 +173,15 @@ class JobReconciler:
         """Forget the job's timer, which has fired, and wake the job."""
         del self._timers[key]
         self._tracker.wake(key)
+
+
+async def set_suspended(api: Api, adapter: JobAdapter, tracked: TrackedJob, suspended: bool) -> None:
+    """Patch the job's objects as `shunter suspend` or `shunter resume` would."""
+    has_flag = not suspended and adapter.is_suspended_by_user(tracked)
+    flag = with_value({}, TRAINING_KINDS[adapter.kind.kind].suspend_path, False) if has_flag else {}
+    for metadata in (member["metadata"] for member in adapter.members(tracked.manifest)):
+        marks = {"uid": metadata["uid"], "annotations": {names.SUSPEND: "true" if suspended else None}}
+        await api.patch(adapter.kind, metadata["namespace"], metadata["name"], {"metadata": marks, **flag})
 
 
 class WhyWriter:
@@ -209,7 +227,10 @@ class WhyWriter:
         """Return why the job is held up, or None if a client can tell it all from the transitions."""
         job, status = tracked.job, tracked.status
         if status.state is JobState.QUEUED:
-            return self._tracker.scheduler.controller.explain(job, status, now, exact=exact)
+            why = self._tracker.scheduler.controller.explain(job, status, now, exact=exact)
+            if status.waiting_hold and tracked.hold_reasons:
+                return replace(why, reasons=(why.reasons[0], *tracked.hold_reasons, *why.reasons[1:]))
+            return why
         outlook = "it is given up if that lasts" if status.stopping else "it stays there until Kubernetes evicts it"
         waiting_reasons = [
             Reason("NodeLost", f"{place.step} is on {place.node}, which has stopped answering; {outlook}")

@@ -54,6 +54,7 @@ class TrackerHooks(NamedTuple):
     on_deleted: Callable[[JobRecord, int], None]
     """It is given a deleted job's record, and how many of its transitions were never committed."""
     is_deactivated: Callable[[Object], bool]
+    on_untracked: Callable[[TrackedJob], None]
 
 
 class JobTracker:
@@ -218,6 +219,7 @@ class JobTracker:
             del self.jobs[key], self._by_uid[tracked.job.uid]
             self.refused.pop(key, None)
             tracked.gone = True
+            self._hooks.on_untracked(tracked)
             if manifest is None or adapter.uid(manifest) != tracked.job.uid:
                 self._hooks.on_deleted(tracked.record, len(tracked.uncommitted))
             self.pod_usage.claim(tracked.job.uid, frozenset())
@@ -355,7 +357,10 @@ class JobTracker:
     def _amend(self, tracked: TrackedJob, workload: Workload) -> None:
         """Send the core the job's edited request. An edit that is refused is tried again whenever the job is woken."""
         latest = self.scheduler.controller.job_as_amended(tracked.job.uid)
-        if job := self._hooks.defaults.amendment(workload, latest, tracked.status.state.holds_room):
+        edit = tracked.memo.priority
+        if edit and (edit.asked_priority, edit.asked_class) != (workload.job.priority, workload.job.priority_class):
+            edit = tracked.memo.priority = None
+        if job := self._hooks.defaults.amendment(workload, latest, tracked.status.state.holds_room, edit):
             self.scheduler.apply(events.Amend(job))
             if not tracked.status.state.finished:
                 tracked.record = replace(tracked.record, job=self.scheduler.controller.job(job.uid))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shunter.install.crds import KUEUE, TRAINER
+from shunter.install.crds import KUEUE, TRAINER, WORKLOAD
 from shunter.install.scope import Scope
 from shunter.kube.api.async_client import Api
 from shunter.kube.api.discovery import Discovery
@@ -32,6 +32,7 @@ from shunter.manifests.katib.names import EXPERIMENT
 from shunter.manifests.kubeflow import trainjob
 from shunter.manifests.kubeflow.kinds import TRAINING_KINDS
 from shunter.manifests.kubeflow.v1 import mpi_over_ssh
+from shunter.manifests.kueue import workloads
 from shunter.manifests.kueue.served import read_queue_object
 from shunter.manifests.parsing.objects import read_object
 from shunter.manifests.parsing.paths import at, json_patch, with_value
@@ -40,7 +41,7 @@ from shunter.model.errors import InvalidInputError
 from shunter.model.job import DEFAULT_QUEUE, Job
 from shunter.model.resources import Resources
 from shunter.model.workloads import ApiKind, Object
-from shunter.operator.priorities import POD_PRIORITY_CLASS, PriorityLimit
+from shunter.operator.priorities import PriorityLimit
 from shunter.operator.webhooks import experiments
 from shunter.operator.webhooks.experiments import NewExperiments, Reader
 from shunter.operator.webhooks.reviews import Request, Verdict
@@ -116,7 +117,7 @@ class Admission:
         if not is_job or any(map(self._upstream.owner_of, (request.framework, UPSTREAM_KUEUE))):
             return verdict
         # The classes are not cached, since one may have been applied just now.
-        classes, pod_classes = await asyncio.gather(self._workload_classes(), self._api.list(POD_PRIORITY_CLASS))
+        classes, pod_classes = await asyncio.gather(self._workload_classes(), self._api.list(kinds.PRIORITY_CLASS))
         objection = PriorityLimit(classes, pod_classes).objection(number)
         return Verdict(refusal=objection) if objection else verdict
 
@@ -143,6 +144,8 @@ class Admission:
             return _validate_with(request, _read_settings)
         if owner_of(UPSTREAM_KUEUE):
             return Verdict()
+        if request.framework == WORKLOAD.framework:
+            return _refusal(workloads.check_write(request.old, request.new))
         if request.kind.group == KUEUE:
             return _validate_with(request, read_queue_object)
         return self._check_queued_job(request)

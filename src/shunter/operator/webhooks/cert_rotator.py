@@ -13,18 +13,15 @@ from contextlib import suppress
 from shunter.install import crd_conversion
 from shunter.install.endpoint import CERTIFICATE_SECRET, hosts
 from shunter.install.labels import our_object
-from shunter.install.leftovers import UNUSED_KINDS
 from shunter.install.namespaces import DISOWN, SHARED_NAMESPACES, should_disown
 from shunter.install.registration import configurations
 from shunter.kube.api.async_client import Api, ApiError
-from shunter.kube.api.discovery import Discovery
 from shunter.kube.api.retries import backoff
 from shunter.kube.informer import Watch, Watches
 from shunter.kube.operator_options import NAME, Options
 from shunter.kube.upstream_controllers import KUEUE, UpstreamControllers
 from shunter.manifests.k8s import kinds
 from shunter.model.workloads import ApiKind, Object
-from shunter.operator.kueue.status import remove_kueue_finalizer
 from shunter.operator.webhooks.certificates import Certificates, read_certificates, renewed
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
@@ -41,7 +38,7 @@ class CertRotator:
         self._api, self._options, self._hosts = api, options, hosts(options)
         self._changed = asyncio.Event()
         self._registered = not options.webhook_url
-        self._freed = self._disowned = False
+        self._disowned = False
         self.upstream = UpstreamControllers(watches, options, self._changed.set)
 
         def watch(kind: ApiKind, name: str, namespace: str = "") -> Watch:
@@ -69,7 +66,6 @@ class CertRotator:
                 trusted()
                 if is_installed:
                     await self._update_conversion(certificates.bundle)
-                    await self._remove_kueue_finalizers()
                     await self._disown_namespaces()
                 failures, complaint, pause = 0, "", min(certificates.renew_at - time.time(), _LONGEST_SLEEP_SECONDS)
             except ApiError as error:
@@ -152,16 +148,3 @@ class CertRotator:
             if (found := await self._api.get(kinds.NAMESPACE, "", name)) and should_disown(found):
                 await self._api.patch(kinds.NAMESPACE, "", name, DISOWN)
         self._disowned = True
-
-    async def _remove_kueue_finalizers(self) -> None:
-        """Remove Kueue's finalizer from the kinds that Shunter does not use, once after each time that Kueue stops.
-
-        Only Kueue would remove it.
-        """
-        if self.upstream.owner_of(KUEUE):
-            self._freed = False
-        elif not self._freed:
-            for kind in filter(None, [await Discovery(self._api).find(name) for name in UNUSED_KINDS]):
-                for each in await self._api.list(kind):
-                    await remove_kueue_finalizer(self._api, kind, each)
-            self._freed = True

@@ -96,14 +96,14 @@ class PreemptionPolicy(ABC):
         `queues` is either the preemptor's own queue alone, or only other queues. The work is done lazily, since the
         first few candidates are nearly always enough.
         """
-        reserved = [candidate for queue in queues for candidate in queue.reservations]
-        yield from filter(self._is_candidate, sorted(reserved, key=_cheapest_first))
+        unstarted = [candidate for queue in queues for candidate in queue.unstarted]
+        yield from filter(self._is_candidate, sorted(unstarted, key=_cheapest_first))
         for priority in sorted({priority for queue in queues for priority in queue.staying}):
             if priority > self._pending.priority and (queues[0] is self._queue or self._rules.reclaim != "Any"):
                 return
             level = [candidate for queue in queues for candidate in queue.staying.get(priority, {}).values()]
             level.sort(key=_cheapest_first)
-            yield from (candidate for candidate in level if not candidate.reserved and self._is_candidate(candidate))
+            yield from (candidate for candidate in level if candidate.has_started and self._is_candidate(candidate))
 
     def _is_candidate(self, candidate: AdmittedJob) -> bool:
         """Return whether the preemptor outranks this job, and it is neither `spared` nor within its minimum run time.
@@ -121,7 +121,7 @@ class PreemptionPolicy(ABC):
         if not outranked or candidate in self.spared:
             return False
         safe_until = candidate.since + candidate.queue.min_run_seconds
-        if candidate.queue.min_run_seconds and not candidate.reserved and self._now < safe_until:
+        if candidate.queue.min_run_seconds and candidate.has_started and self._now < safe_until:
             self.protected[candidate] = safe_until
             return False
         return True

@@ -12,7 +12,7 @@ from shunter.kube.pods import status as pod_status
 from shunter.kube.pods.cache import has_ended, node_of
 from shunter.kube.pods.disruptions import has_succeeded
 from shunter.kube.record import read_record
-from shunter.manifests.integrations.admitted import flavor_additions
+from shunter.manifests.integrations.admitted import admission_additions
 from shunter.manifests.integrations.common import (
     NotQueuedError,
     annotation_of,
@@ -24,6 +24,7 @@ from shunter.manifests.integrations.common import (
 from shunter.manifests.integrations.pods import RETRIABLE, SERVING, can_fill_role, group_of, read_group
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import POD
+from shunter.manifests.k8s.meta import is_valid_name
 from shunter.manifests.parsing.paths import with_value
 from shunter.model.errors import ShunterError
 from shunter.model.status import JobStatus
@@ -71,6 +72,13 @@ class PodAdapter(JobAdapter):
 
     def uid(self, manifest: Object) -> str:
         return str(manifest[_JOB][1])
+
+    def members(self, manifest: Object) -> list[Object]:
+        return list(manifest[_JOB][2])
+
+    def workload_name(self, manifest: Object) -> str:
+        group = group_of(manifest)
+        return group if is_valid_name(group) else super().workload_name(manifest)
 
     def read(self, manifest: Object, memo: Memo) -> Workload:
         """Read a pod or a group as one job. Raise NotQueuedError if a pod was made without the scheduling gate."""
@@ -225,7 +233,7 @@ class PodAdapter(JobAdapter):
                 role = own.job.roles[0]
                 # A pin cannot be taken back, so a pod that loses its node must be deleted.
                 pins = own.pod_sets[role.name].pinned and (role.constraints.topology or job_owner(pod, _POD_RECREATORS))
-                pod = flavor_additions(pod, place.role, status, self._catalog()).add_to(pod)
+                pod = admission_additions(pod, place.role, tracked.job, status, self._catalog()).add_to(pod)
                 wanted[uid] = writes.released_pod(pod, step, status.attempt, place.node if pins else "")
             elif not annotation_of(pod, names.STEP):
                 wanted[uid] = writes.released_pod(pod, step, status.attempt, "")

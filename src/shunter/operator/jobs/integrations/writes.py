@@ -5,7 +5,7 @@ import time
 from shunter.kube.api.async_client import Api, ApiError
 from shunter.kube.pods.status import is_terminating
 from shunter.kube.record import annotations_of
-from shunter.manifests.integrations.admitted import Additions, Merge, avoid_nodes, pin_to_node
+from shunter.manifests.integrations.admitted import Merge, avoid_nodes, pin_to_node
 from shunter.manifests.integrations.batch import JOB
 from shunter.manifests.integrations.common import annotation_of, label_of
 from shunter.manifests.integrations.pods import without_gates
@@ -59,7 +59,7 @@ async def unmerge_jobs(api: Api, job_set: Object, merge: Merge) -> None:
     When a JobSet is resumed, its controller merges each template's selector and tolerations into those of its Jobs and
     removes nothing. So the labels of the last flavor would stay beside those of the next.
     """
-    if all(each == Additions() for each in merge.roles.values()):
+    if not any(each.steers or each.annotations for each in merge.roles.values()):
         return
     metadata = job_set["metadata"]
     for job in await api.list(JOB, metadata["namespace"], selector=f"{JOB_SET_NAME}={metadata['name']}"):

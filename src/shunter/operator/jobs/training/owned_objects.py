@@ -26,14 +26,14 @@ class NameTakenError(ConflictError):
         super().__init__(f"the {kind.kind} {name} exists and is not this job's; delete it, or rename the job")
 
 
-async def run_concurrently(calls: Iterable[Coroutine[None, None, None]], *, until_error: bool = False) -> None:
+async def run_concurrently(calls: Iterable[Coroutine[None, None, object]], *, until_error: bool = False) -> None:
     """Await the calls, a few at a time, and raise the first error once all have ended, so that none is still writing.
 
     With `until_error`, none is started after an error.
     """
     slots, errors = asyncio.Semaphore(_AT_ONCE), dict[int, Exception]()
 
-    async def in_turn(index: int, call: Coroutine[None, None, None]) -> None:
+    async def in_turn(index: int, call: Coroutine[None, None, object]) -> None:
         async with slots:
             try:
                 if not (errors and until_error):

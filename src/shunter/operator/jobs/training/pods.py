@@ -6,7 +6,7 @@ from enum import IntEnum
 from shunter.kube.api.async_client import Api
 from shunter.kube.api.errors import ApiError
 from shunter.kube.pods.cache import has_ended
-from shunter.manifests.integrations.admitted import avoid_nodes, flavor_additions, pin_to_node
+from shunter.manifests.integrations.admitted import admission_additions, avoid_nodes, pin_to_node
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.k8s.times import parse_time
@@ -59,7 +59,7 @@ def build_pod(
     pod["spec"] = pod["spec"] | {"containers": [_with_variables(each, variables) for each in pod["spec"]["containers"]]}
     if not pod_set.replaced_alone:
         pod["spec"]["restartPolicy"] = "Never"
-    pod = flavor_additions(pod, place.role, status, context.catalog()).add_to(pod)
+    pod = admission_additions(pod, place.role, job, status, context.catalog()).add_to(pod)
     if trial:
         collector = CollectorOptions(context.options.db_manager_address, context.options.collector_image)
         pod = inject(pod, trial, collector, planned=True)
