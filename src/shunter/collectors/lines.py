@@ -30,6 +30,8 @@ _LOOK_BACK_LINES = 200
 _LINES_FOR_NAMES = 100
 """How many lines at each end of a batch are searched for other names. That is slow, and scripts repeat them."""
 _BYTES_FOR_NAMES = 2048
+_HEADING_WITHIN = 2**14
+"""How many bytes at the end of a line are searched for a heading. Before those may stand the frames of a bar."""
 _LONGEST_TIMESTAMP = 64
 _MOST_CONTEXTS = 16
 _COLOUR = re.compile(COLOUR_OR_MOVE.encode())
@@ -267,7 +269,8 @@ def _blanks(lines: list[bytes]) -> list[bytes]:
 
 def _may_have_a_heading(lines: list[bytes]) -> bool:
     """Return whether a line may be a heading such as `Fold 1`, which holds for long and must not be passed over."""
-    return bool(tags.SIGN_OF_HEADING.search(_COLOUR.sub(b"", b"\n".join(set(_blanks(lines)))).lower()))
+    ends = (line[-_HEADING_WITHIN:] for line in set(_blanks(lines)))
+    return bool(tags.SIGN_OF_HEADING.search(_COLOUR.sub(b"", b"\n".join(ends)).lower()))
 
 
 def _split_time(line: str) -> tuple[float | None, str]:

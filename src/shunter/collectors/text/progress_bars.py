@@ -37,7 +37,7 @@ def frames(line: str) -> Iterator[tuple[FrameKind, str]]:
     """Yield each drawing of a line in order, with its kind and without its colours."""
     full = last = ""
     for drawn in line.rstrip("\r").split("\r"):
-        text = _ESCAPE.sub("", drawn)
+        text = _ESCAPE.sub("", drawn) if "\x1b" in drawn or "\b" in drawn else drawn
         if not text.strip():
             if text and full:  # The bar was erased, so only by chance was its last frame a full one.
                 yield FrameKind.PASSING, full

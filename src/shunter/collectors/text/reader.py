@@ -40,6 +40,7 @@ _EPOCH_HEADING = re.compile(r"[\W_]{0,100}+epoch[ :\[]{1,3}(\d{1,9})(?: ?(?:/|of
 _FIGURES = re.compile(r"\d\.\d|[a-z][=:] ?(?:-?\d|nan|inf)")
 _NOT_LETTERS = re.compile(r"(?<=\S)[^A-Za-z]+|\d")
 _MOST_KNOWN_NAMES = 50
+_FIGURES_WITHIN = 4096
 
 
 class Context(Struct, omit_defaults=True):
@@ -225,7 +226,7 @@ class TextReader:
             self.finish()
             context.section = heading[1].lower() if heading[1] else f"eval {heading[2]}"
             context.section_shape, context.block = "", None
-        elif _FIGURES.search(message):
+        elif _FIGURES.search(message, 0, _FIGURES_WITHIN):
             shape = _NOT_LETTERS.sub("", message[:80])[:16]
             if context.section and not self._stays_in_section(message, shape):
                 context.section = ""
