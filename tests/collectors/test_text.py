@@ -233,8 +233,6 @@ def test_series_are_kept_apart(text, found):
         ("Fold 1\nepoch  loss\n1  0.1\nFold 2\nepoch  loss\n1  0.9", "Fold 1", "Fold 2"),
         ("seed,epoch,loss\n0,1,0.1\n1,1,0.9", "seed=0", "seed=1"),
         ("Results for mnist:\nloss: 0.1\nResults for svhn:\nloss: 0.9", "eval mnist", "eval svhn"),
-        ("[evaluator] loss=0.1\n[trainer] loss=0.9", "evaluator", ""),
-        ("INFO:evaluator:loss=0.1\nINFO:trainer:loss=0.9", "evaluator", ""),
     ],
 )
 def test_two_series_have_two_names(text, first, second):

@@ -247,6 +247,7 @@ def test_detectron2_shows_only_its_results():
 def test_going_by_the_shapes_of_lines_changes_nothing(seed, monkeypatch):
     chance, log = random.Random(seed), ""
     others = ["Fold 1", "Seed 1", "Validation:", "loader: shard 1", "took 1.5 s", "", "seed=1 top 1 loss=1,234"]
+    others += ["== k=1, noise=0.25 ==", "Namespace(seed=1)", "Site 1", "k=1 loss=0.125", "[trainer] loss=0.125"]
     for _ in range(40):
         part = chance.choice([case[0] for case in CASES] + DUMPS) + "\n" + "\n".join(chance.choices(others, k=6))
         log += re.sub(r"\d", lambda digit: chance.choice([digit[0], *"0123"]), part) + "\n"

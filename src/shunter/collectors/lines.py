@@ -4,20 +4,23 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import groupby, islice, repeat
 from typing import Literal
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from shunter.collectors.filters import Filters
 from shunter.collectors.reading import note_name
-from shunter.collectors.text import labels, tags
+from shunter.collectors.text import fields, forks, labels, tags
+from shunter.collectors.text.fields import Fields
 from shunter.collectors.text.layouts import ONES, Names
 from shunter.collectors.text.pairs import ANY_NAME, find_pairs
 from shunter.collectors.text.progress_bars import COLOUR_OR_MOVE, FrameKind, frames
 from shunter.collectors.text.reader import Context, TextReader, Value, is_brief
 from shunter.collectors.times import from_iso_8601, from_rfc_3339, time_or
+from shunter.core.tuning.series import ForkPoint
 from shunter.model.studies.trials import Point, metric_value
 
 Contexts = dict[int, Context]
@@ -38,6 +41,7 @@ _COLOUR = re.compile(COLOUR_OR_MOVE.encode())
 _PAIR_OR_ROW = re.compile(rb"\.[0-9]|=|: |\||\xe2\x94|nan|inf|[0-9]\r?$", re.MULTILINE)
 """Text with none of these has no metric of any name."""
 _ALL_NAMES = Names(None)
+_fits = lru_cache(1024)(labels.fits)
 
 
 class LineReader:
@@ -50,6 +54,10 @@ class LineReader:
         self._is_json = format == "JSON"
         self._filters = Filters(filters) if filters else None
         self._names = Names(wanted)
+        self._searched: dict[str, list[str]] = {}
+        """The wanted names by what is searched for, which is a name without its qualifier."""
+        for name in self._wanted:
+            self._searched.setdefault(labels.split_qualifier(name)[1], []).append(name)
         # The other words of a name may come from a heading or from a table's row. In JSON an escape may hide a name.
         last_words = (re.split(r"[ /](?=.)", name)[-1] for name in self._wanted)
         self._signs = [word.encode(errors="replace") for word in last_words] + ([b"\\"] if self._is_json else [])
@@ -67,12 +75,12 @@ class LineReader:
         `contexts` is brought up to date, to be passed with the next batch. `ranks` has the writer of each line.
         """
         batch, names = list(lines), set[str]()
-        writers = ranks or [None] * len(batch)
+        writers, contexts = ranks or [None] * len(batch), {} if contexts is None else contexts
         if self._is_json or self._filters:
-            points = list(self._json_or_filter_points(batch, writers, now))
+            points = list(self._json_or_filter_points(batch, writers, now, contexts))
         else:
-            values = self._read_text(batch, writers, {} if contexts is None else contexts)
-            points = list(self._text_points(values, batch, writers, now, names))
+            values = self._read_text(batch, writers, contexts)
+            points = list(self._text_points(values, batch, writers, now, names, contexts))
         if not self._names.is_all:
             for part in (batch[_LINES_FOR_NAMES:][-_LINES_FOR_NAMES:], batch[:_LINES_FOR_NAMES]):
                 for name in self._other_names(part):
@@ -150,29 +158,47 @@ class LineReader:
             index = end
 
     def _text_points(
-        self, values: list[Value], batch: list[bytes], writers: Sequence[int | None], now: float, names: set[str]
+        self,
+        values: list[Value],
+        batch: list[bytes],
+        writers: Sequence[int | None],
+        now: float,
+        names: set[str],
+        contexts: Contexts,
     ) -> Iterator[Point]:
         """Yield a point for each value and each wanted name that it fits. Refused values are noted in `names`."""
-        asked_for = cache(self._wanted_names_for)
-        for full_name, number, step, rank, line, asked, refusal in values:
-            for name, series in asked_for(full_name, asked):
+        for full_name, number, step, rank, line, given, asked, refusal in values:
+            for name in (full_name,) if self._names.is_all else self._searched.get(asked, self._wanted):
+                series = forks.as_asked(name, full_name, given) if "=" in name else full_name
+                if not (self._names.is_all or _fits(name, series)):
+                    continue
                 if refusal:
                     note_name(names, f"{name} ({refusal})")
                     continue
                 at = time_or(_split_time(_decode_line(batch[line][:_LONGEST_TIMESTAMP]))[0], now)
-                yield Point(name, metric_value(number), at, step, series=series, rank=_choose_rank(writers[line], rank))
+                point = Point(name, metric_value(number), at, step, "text", series, _choose_rank(writers[line], rank))
+                yield self._named(point, given, contexts)
 
-    def _wanted_names_for(self, series: str, asked: str) -> list[tuple[str, str]]:
-        """Return each wanted name that the series fits, paired with the series, or with "" if that is just the name.
+    def _named(self, point: Point, given: Fields, contexts: Contexts) -> Point:
+        """Return a point, whose series is as its line gives it, with the series that it has after any fork."""
+        series, rank, renames = point.series, point.rank or 0, None
+        exact = None if self._names.is_all else _exact(point.name)
+        if 0 <= rank < _MOST_CONTEXTS and series not in labels.OF_THE_RUN:
+            context = contexts.get(0) or contexts.setdefault(0, Context())
+            curves = context.curves.setdefault(f"{rank} {point.name if exact else ''}", {})
+            series, renames = forks.Forks(curves, exact).series_of(series, given)
+        if exact is None:
+            point = replace(point, name=series, series="")
+        else:
+            point = replace(point, series="" if series == exact else series)
+        if not renames:
+            return point
+        return ForkPoint(**asdict(point), renames={"" if old == exact else old: new for old, new in renames.items()})
 
-        `asked` is the name that the search looked for, without its qualifier. If it is empty, any wanted name may fit.
-        """
-        searched = (name for name in self._wanted if asked in ("", labels.split_qualifier(name)[1]))
-        names = [series] if self._names.is_all else [name for name in searched if labels.fits(name, series)]
-        return [(name, "" if labels.qualified("", name) == series else series) for name in names]
-
-    def _json_or_filter_points(self, batch: list[bytes], writers: Sequence[int | None], now: float) -> Iterator[Point]:
-        """Yield the points in lines of JSON, or those that the filters match. Each line stands by itself."""
+    def _json_or_filter_points(
+        self, batch: list[bytes], writers: Sequence[int | None], now: float, contexts: Contexts
+    ) -> Iterator[Point]:
+        """Yield the points in lines of JSON, or those that the filters match."""
         for start in range(0, len(batch), _CHUNK_LINES):
             if not self._may_have_a_name(b"\n".join(chunk := batch[start : start + _CHUNK_LINES])):
                 continue
@@ -183,13 +209,15 @@ class LineReader:
                 at = time_or(written, now)
                 if self._is_json:
                     for piece in text.split("\r"):
-                        yield from self._json_points(_json_object(piece), at, writer)
+                        yield from self._json_points(_json_object(piece), at, writer, contexts)
                 elif self._filters:
                     rank = _choose_rank(writer, labels.rank_of(text))
                     pairs = (pair for pair in self._filters.pairs(whole) if pair[0] in self._wanted)
                     yield from (Point(name, metric_value(value), at, rank=rank) for name, value in pairs)
 
-    def _json_points(self, record: dict[str, object], now: float, writer: int | None) -> Iterator[Point]:
+    def _json_points(
+        self, record: dict[str, object], now: float, writer: int | None, contexts: Contexts
+    ) -> Iterator[Point]:
         """Yield the wanted points in one JSON object, with its time, step, rank and series."""
         seconds = _json_value(record.get("timestamp"))
         at = time_or(from_iso_8601(seconds) if isinstance(seconds, str) else seconds, now)
@@ -197,14 +225,16 @@ class LineReader:
         rank = _choose_rank(writer, _json_count(record.get("rank")))
         splits = (record.get(key) for key in labels.SPLIT_KEYS)
         qualifier = next((each.lower() for each in splits if isinstance(each, str) and labels.is_qualifier(each)), "")
-        others = ((key, given) for key, given in record.items() if key not in self._wanted and key != "rank")
-        fields = tags.joined([tag for key, given in others if (tag := tags.field(key, _json_word(given)))])
+        words = {key: _json_word(given) for key, given in record.items()}
+        others = (key for key in words if key not in self._wanted and key != "rank")
+        named = tags.joined([tag for key in others if (tag := tags.field(key, words[key]))])
+        unnamed = fields.of_record(words, self._names.metrics, {})
         for key, given in record.items():
-            split, series = labels.qualified(qualifier, key), labels.qualified(qualifier, fields + key)
+            split, full_name = labels.qualified(qualifier, key), labels.qualified(qualifier, named + key)
             for name in self._wanted:
+                series = forks.as_asked(name, full_name, unnamed) if "=" in name else full_name
                 if name in (key, split, series) and (value := _json_value(given)) is not None:
-                    label = "" if labels.qualified("", name) == series else series
-                    yield Point(name, value, at, step, source="json", series=label, rank=rank)
+                    yield self._named(Point(name, value, at, step, "json", series, rank), unnamed, contexts)
 
     def _other_names(self, lines: list[bytes]) -> Iterator[str]:
         """Yield names that could be asked for, those of the last lines first."""
@@ -244,6 +274,12 @@ def decode_contexts(text: str) -> Contexts:
         return {}
 
 
+@lru_cache(1024)
+def _exact(name: str) -> str:
+    """Return the series that is just this name."""
+    return labels.qualified("", name)
+
+
 def _choose_rank(writer: int | None, in_text: int | None) -> int | None:
     """Return a line's rank: that of its writer, or the one in its text if the writer is 0 or unknown.
 
@@ -270,7 +306,8 @@ def _blanks(lines: list[bytes]) -> list[bytes]:
 def _may_have_a_heading(lines: list[bytes]) -> bool:
     """Return whether a line may be a heading such as `Fold 1`, which holds for long and must not be passed over."""
     ends = (line[-_HEADING_WITHIN:] for line in set(_blanks(lines)))
-    return bool(tags.SIGN_OF_HEADING.search(_COLOUR.sub(b"", b"\n".join(ends)).lower()))
+    text = _COLOUR.sub(b"", b"\n".join(ends)).lower()
+    return bool(tags.SIGN_OF_HEADING.search(text) or fields.SIGN_OF_TITLE.search(text))
 
 
 def _split_time(line: str) -> tuple[float | None, str]:

@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from shunter.collectors.lines import LineReader
+from shunter.core.tuning.series import ForkPoint
 from shunter.model.studies.trials import Point
 from shunter.model.views import MetricPoint, MetricValue
 
@@ -50,6 +51,9 @@ class PrintedSeries(Struct):
         for point in points:
             sample, rank = _Sample(self.count, point.value, point.step, point.time), point.rank or 0
             self.count += 1
+            for old, new in point.renames.items() if isinstance(point, ForkPoint) else ():
+                if f"{rank} {new}" not in self.series and (forked := self.series.pop(f"{rank} {old}", None)):
+                    forked.name, self.series[f"{rank} {new}"] = new, forked
             if (series := self.series.get(key := f"{rank} {point.name}")) is None:
                 if len(point.name) > _LONGEST_NAME or not self._make_room():
                     continue

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from shunter.collectors.text import labels, not_results, tags
+from shunter.collectors.text.fields import FieldPlaces
 from shunter.collectors.text.pairs import ANY_NAME, Pair, find_pairs, pattern_for, plain_number
 
 ONES = bytes.maketrans(b"023456789", b"111111111")
@@ -62,6 +63,7 @@ class Names:
         self.patterns = {"": ANY_NAME} if wanted is None else {name: pattern_for(name) for name in bare if name}
         self.last_words = {name: name.rpartition(" ")[2] for name in self.patterns}
         self.is_all = wanted is None
+        self.metrics = frozenset(self.last_words.values())
         numbered = (each for pair in self.last_words.items() for each in pair if re.search("[0-9]", each))
         self.shapes = [re.compile(re.escape(re.sub("[0-9]", "1", name))) for name in numbered]
         """The patterns for the wanted names that have digits, with a 1 for each digit."""
@@ -106,6 +108,8 @@ class Slot(NamedTuple):
     """Whether it has a qualifier, and that is not train."""
     refusal: str
     """Why the value is no result, or ""."""
+    leading: frozenset[str]
+    """The keys of the fields that stand where its label would."""
 
 
 class Layout:
@@ -129,7 +133,7 @@ class Layout:
         self.counters, self.rank = labels.Counters(shape, start), labels.span_of_rank(shape)
         self._spans = list(not_results.spans_of_settings(shape))
         self._keys, self._places = not_results.keys_on_line(shape)
-        self._is_all = names.is_all
+        self._is_all, self.fields = names.is_all, FieldPlaces(shape, start, names.metrics)
         qualifiers, counts = labels.Qualifiers(shape, start), Counter((asked, pair.name) for asked, pair in found)
         line_tags, statuses = tags.Tags(shape, start, headings), list(not_results.spans_of_status(shape, start))
         for asked, pair in sorted(found, key=lambda each: each[1].end):
@@ -143,7 +147,8 @@ class Layout:
             if any(pair.start in span for span in statuses):
                 refusal = "only in a status message"
             is_held_out = bool(qualifier) and "train" not in qualifier
-            self.slots.append(Slot(pair, labels.qualified(qualifier, name), asked, is_held_out, refusal))
+            leading = self.fields.keys_before(pair.start + len(pair.name))
+            self.slots.append(Slot(pair, labels.qualified(qualifier, name), asked, is_held_out, refusal, leading))
         self.has_repeats = len({slot.series for slot in self.slots}) < len(self.slots)
         self.has_settings = bool(self._spans or self._keys.settings or self._keys.has_rate)
 

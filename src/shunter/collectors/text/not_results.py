@@ -119,6 +119,12 @@ def spans_of_settings(text: str) -> Iterator[Span]:
             yield Span(titled.start(), end := _LONGEST_LINE, False)
 
 
+def has_settings(text: str) -> bool:
+    """Return whether the line is a dump of settings, or holds one."""
+    keys = keys_on_line(text)[0]
+    return any(spans_of_settings(text)) or (keys.settings + keys.has_rate > 1 and not keys.has_progress)
+
+
 def spans_of_status(text: str, start: int) -> Iterator[range]:
     """Yield the sentences that only quote figures, as `Loaded pre.pt (loss=0.05)` does."""
     last = start + _STATUS_WITHIN

@@ -2,11 +2,14 @@
 
 import re
 from collections import defaultdict
+from itertools import compress
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from shunter.collectors.text import labels, not_results, tags
+from shunter.collectors.text import fields, labels, not_results, tags
+from shunter.collectors.text.fields import Fields
+from shunter.collectors.text.forks import Curve
 from shunter.collectors.text.layouts import (
     AMONG_SETTINGS,
     Layout,
@@ -40,6 +43,7 @@ _EPOCH_HEADING = re.compile(r"[\W_]{0,100}+epoch[ :\[]{1,3}(\d{1,9})(?: ?(?:/|of
 _FIGURES = re.compile(r"\d\.\d|[a-z][=:] ?(?:-?\d|nan|inf)")
 _NOT_LETTERS = re.compile(r"(?<=\S)[^A-Za-z]+|\d")
 _MOST_KNOWN_NAMES = 50
+_MOST_ANNOUNCED = 12
 _FIGURES_WITHIN = 4096
 
 
@@ -70,8 +74,10 @@ class Context(Struct, omit_defaults=True):
     """
     headings: tuple[tuple[str, str], ...] = ()
     """The key and the tag of each heading such as `Fold 1`. One holds until the next with its key."""
-    dumped: dict[str, str] = {}
-    """The first tag that each heading's key had among settings. There only a different tag counts as a heading."""
+    announced: dict[str, str] = {}
+    """The latest fields from other headings and from settings. Values share it, so it is replaced and never changed."""
+    curves: dict[str, dict[str, Curve]] = {}
+    """For each rank and wanted name, the series that may yet fork or have forked."""
 
     def is_at_rest(self) -> bool:
         """Return whether no warning, section, table or titled block is open."""
@@ -91,6 +97,7 @@ class Value(NamedTuple):
     rank: int | None
     line: int
     """Which line of the batch gave it."""
+    fields: Fields
     asked: str = ""
     """The name for which it was searched, without its qualifier. It is empty if all names were."""
     refusal: str = ""
@@ -129,18 +136,19 @@ class TextReader:
         once more on a new line at the end. `on_bar` is what this line's last full bar showed.
         """
         shown, context = self.values[first:], self.context
-        marks = {value: f"{value.series}={value.number}@{value.step}" for value in shown if value.step is not None}
-        self.values[first:] = [each for each in shown if each[:2] not in on_bar and marks.get(each) not in context.bar]
+        marks = {each[:3]: f"{each.series}={each.number}@{each.step}" for each in shown if each.step is not None}
+        is_new = (each[:2] not in on_bar and marks.get(each[:3]) not in context.bar for each in shown)
+        self.values[first:] = compress(shown, is_new)
         self._doubtful = [each for each in self._doubtful if each[0] < first]
         on_bar.clear()
         on_bar.update(value[:2] for value in shown)
         context.bar = list(marks.values())[:_MOST_KNOWN_NAMES]
 
     def pass_over(self) -> None:
-        """Note that lines were left unread: finish the open block, and reset the context but for its headings."""
+        """Note that lines were left unread: finish the open block, and reset the context but for what lasts."""
         self.finish()
         old = self.context
-        self.context = Context(training=old.training, headings=old.headings, dumped=old.dumped)
+        self.context = Context(training=old.training, headings=old.headings, announced=old.announced, curves=old.curves)
 
     def is_settled(self) -> bool:
         """Return whether the context is at rest, and later lines can no longer show a value to be a setting."""
@@ -190,24 +198,24 @@ class TextReader:
         if block is not context.block:
             self.finish()
             context.block = block
+        if announced := dict(fields.announced_in(message.strip())):
+            context.announced = dict(list((context.announced | announced).items())[-_MOST_ANNOUNCED:])
         if is_settings:
             return AMONG_SETTINGS
         self._update_sections(message)
         if block and context.headings and (block.settings + block.has_rate > 1 or block.title_indent is not None):
             keys = {key.strip().lower() for key in block.keys}
-            context.headings = tuple(
-                (key, tag)
-                for key, tag in context.headings
-                if key not in keys or context.dumped.setdefault(key, tag) != tag
-            )
+            context.headings = tuple((key, tag) for key, tag in context.headings if key not in keys)
         if (row := context.table.read(message)) is None:
             return ""
         context.epoch = context.epoch if row.step is None else row.step
         step, row_tags = context.epoch if context.table.columns else None, tags.Tags("", 0, context.headings)
+        given = fields.of_record(row.cells or {}, self._names.metrics, context.announced)
+        given = given if step is None else given._replace(counters=(step, *given.counters))
         for name, number in row.values:
             if not self._names.is_all or (may_be_metric(name) and self._is_metric(name, number, has_sign=False)):
                 series = labels.qualified(context.section or context.training, row_tags.before(0, name) + name)
-                self.values.append(Value(series, number, step, labels.rank_of(text), self._line))
+                self.values.append(Value(series, number, step, labels.rank_of(text), self._line, given))
         return None
 
     def _update_sections(self, message: str) -> None:
@@ -253,7 +261,8 @@ class TextReader:
             return
         position, rank = layout.counters.position(text), int(text[layout.rank]) if layout.rank else None
         settings, first = layout.settings_in(text) if layout.has_settings else (), len(self.values)
-        for pair, series, asked, is_held_out, flaw in layout.slots:
+        counters, own, logger = layout.fields.read(text, self.context.epoch)
+        for pair, series, asked, is_held_out, flaw, leading in layout.slots:
             number = plain_number(text[pair.number])
             if not (asked or self._is_metric(pair.name, number, has_sign=pair.has_sign)):
                 continue
@@ -263,7 +272,8 @@ class TextReader:
             place = position._replace(counter=None) if pair.is_mean else position
             is_total = pair.is_mean or (position.is_last_batch and is_held_out)
             step = place.step_in(self.context.epoch, of_whole_epoch=is_total)
-            self.values.append(Value(series, number, step, rank, self._line, asked, why))
+            given = Fields(counters, own, leading, self.context.announced, logger)
+            self.values.append(Value(series, number, step, rank, self._line, given, asked, why))
         if layout.has_repeats:
             self._number_repeats(first)
 

@@ -41,6 +41,8 @@ class Row(NamedTuple):
     values: list[tuple[str, str]]
     """Each full name, with its number."""
     step: int | None = None
+    cells: dict[str, str] | None = None
+    """The cells by their columns, if the table has a metric in each column."""
 
 
 class Table(Struct, omit_defaults=True):
@@ -158,7 +160,7 @@ class Table(Struct, omit_defaults=True):
         for column, cell in by_column.items():
             if column not in fields and (number := _NUMBER.fullmatch(cell)):
                 values.append((" ".join((*fields.values(), _full_name(label, column))), plain_number(number["number"])))
-        return Row(values, int(count[1]) if count else None)
+        return Row(values, int(count[1]) if count else None, by_column)
 
 
 def _cells(text: str) -> tuple[str, list[str]]:

@@ -13,7 +13,7 @@ from shunter.model.studies.trials import is_incidental
 
 _PARTS = "fold|class|task|client"
 _REPEATS = "seed|run|rep(?:eat|etition|licate)?|split|stage|phase|layer|head|member|dataloader(?:_idx)?"
-_KINDS = "model|dataset|method|domain"
+KINDS = "model|dataset|method|domain"
 NUMBERED = f"(?:{_PARTS}|{_REPEATS})"
 """The keys whose whole numbers name something. Under any other key, one is a count or a metric."""
 _NUMBERED_KEY = re.compile(rf"(?:\w*_)?seed|{NUMBERED}(?:_id|_idx)?", re.IGNORECASE)
@@ -47,12 +47,12 @@ _NO_TAG = re.compile(
 _HEADING = re.compile(
     r"[\W_]{0,100}+(?:(?:start(?:ing)?|begin(?:ning)?|running|training|results?|cv)(?: on| for| with| of)? )?"
     rf"(?:(?P<key>{NUMBERED})[ =:#\[]{{1,3}}(?P<value>\d{{1,20}})(?: ?(?:/|of) ?\d{{1,9}})?"
-    rf"|(?P<kind>{_KINDS}) ?[=:] ?(?P<word>[a-z][\w-]{{0,30}}+))"
+    rf"|(?P<kind>{KINDS}) ?[=:] ?(?P<word>[a-z][\w-]{{0,30}}+))"
     r"(?: results?| started| \([^().=:]{1,60}\))?[\W_]{0,100}+\Z",
     re.IGNORECASE,
 )
-SIGN_OF_HEADING = re.compile(rf"(?:{_PARTS}|{_REPEATS})[ =:#\[]{{1,3}}\d|(?:{_KINDS}) ?[=:]".encode())
-"""A pattern that every heading matches in lower case, and that is much faster to search for."""
+SIGN_OF_HEADING = re.compile(rf"{NUMBERED}(?: set to)?['\" =:#\[]{{1,4}}\d|(?:{KINDS})['\"]? ?[=:]".encode())
+"""A pattern that every heading with one of those keys matches in lower case, and that is much faster to search for."""
 _LONGEST_TAGGED = 4096
 _MOST_TAGS = 40
 _LONGEST_TAGS = 60

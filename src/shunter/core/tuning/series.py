@@ -24,6 +24,13 @@ Judge = Callable[[Summary, Mark], str]
 """A function that returns why a trial should stop at a new mark of its objective, or ""."""
 
 
+class ForkPoint(Point, frozen=True, kw_only=True):
+    """A point which shows that earlier values were of one curve among several, as `k=2 loss` does after `loss`."""
+
+    renames: dict[str, str]
+    """The full names that the earlier values should have had, by the series under which they were given."""
+
+
 def with_points(
     trial: Trial, objective: Objective, points: Iterable[Point], names: Iterable[str], judge: Judge | None
 ) -> Trial:
@@ -81,6 +88,8 @@ class _TrialBuilder:
 
     def add(self, point: Point) -> None:
         """Add a point to its metric's summary and to the curve, unless another series takes precedence."""
+        if isinstance(point, ForkPoint) and not self._stop:
+            self._rename(point)
         name, before = point.name, self._metrics.get(point.name)
         series = "" if point.series == name else point.series[:_LONGEST_NAME]
         if self._stop and not self._precedes_stop(point, before):
@@ -110,6 +119,16 @@ class _TrialBuilder:
         self._metrics[name] = summary = _updated_summary(before, point, series)
         if name == self._objective.metric:
             self._extend_curve(point, summary)
+
+    def _rename(self, point: ForkPoint) -> None:
+        """Give the metric's values so far their full name, so that they no longer pass for the only series."""
+        before = self._metrics.get(point.name)
+        if (
+            before
+            and (before.source, before.rank) == (point.source, point.rank or 0)
+            and before.series in point.renames
+        ):
+            self._metrics[point.name] = replace(before, series=point.renames[before.series][:_LONGEST_NAME])
 
     def _hold_back(self, point: Point, before: Summary) -> bool:
         """Hold back a point that a restarted trial gives before its first numbered step, and return whether it did.
