@@ -14,6 +14,7 @@ from shunter.model.studies.study import Algorithm, Objective
 from shunter.model.studies.trials import Point, StudyStatus, Suggestion, Trial
 from tests.tuning.searching import add_trial
 from tests.tuning.test_progress import begin, ending, give, rebuilt, run, started
+from tests.tuning.test_restarts import restart
 
 ASHA = Algorithm("asha")
 
@@ -177,3 +178,38 @@ def test_a_curve_that_the_first_release_began_afresh_after_a_restart_ranks_nobod
     stored |= {"metrics": {"loss": {"latest": 1, "time": 1, "min": 1, "max": 1}}, "curve": [[1, 1, 1, 1, 1]]}
     progress = Progress(started(stopping=ASHA).study, StudyStatus(0), [msgspec.convert(stored, Trial)])
     assert (progress.view().best.reports, give(progress, begin(progress), 9)) == (1, "run")
+
+
+@pytest.mark.parametrize(
+    ("attempts", "result"),
+    [
+        ([[(2, 1), (3, 5)]], 5),
+        ([[(0, 1), (3, 5)]], 5),
+        ([[(2, 1, ""), (2, 2, "test loss"), (3, 5)]], 5),
+        ([[(2, 1)], [(2, 1), (3, 5)]], 5),
+        ([[(2, 1)]], 7),
+        ([[(2, 1), (None, 4)]], 4),
+        ([[(2, 9), (2, 4), (3, 5)]], 4),
+        ([[(1, 9), (2, 4), (3, 5)]], 4),
+        ([[(3, 4), (4, 5)]], 4),
+    ],
+)
+def test_a_numbered_evaluation_on_resuming_is_no_result_but_the_training_after_it_is(attempts, result):
+    progress = started()
+    number = begin(progress)
+    give(progress, number, 8, step=1, series="val loss"), give(progress, number, 7, step=2, series="val loss")
+    for attempt in attempts:
+        restart(progress, number)
+        for step, value, *series in attempt:
+            give(progress, number, value, step=step, series=series[0] if series else "val loss")
+            progress = rebuilt(progress)
+    progress.handle(JobEnded(number, JobState.COMPLETE), 99)
+    assert (progress.view().best.metrics, progress.view().best.series) == ({"loss": result}, {"loss": "val loss"})
+
+
+def test_a_trial_of_one_step_that_runs_again_has_the_better_result():
+    progress = started()
+    number = begin(progress)
+    give(progress, number, 8, step=1), restart(progress, number), give(progress, number, 5, step=1)
+    progress.handle(JobEnded(number, JobState.COMPLETE), 99)
+    assert progress.view().best.metrics == {"loss": 5}

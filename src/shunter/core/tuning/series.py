@@ -48,7 +48,7 @@ def with_points(
 def with_held_points(trial: Trial, objective: Objective) -> Trial:
     """Return an ended trial with the points added that were held back since its restart.
 
-    They had no step number, so they might have been an evaluation on resuming. No numbered step came, so they count.
+    They might have been an evaluation on resuming. No further step came, so those with no step number count.
     """
     if not (trial.position and trial.position.held):
         return trial
@@ -131,24 +131,39 @@ class _TrialBuilder:
             self._metrics[point.name] = replace(before, series=point.renames[before.series][:_LONGEST_NAME])
 
     def _hold_back(self, point: Point, before: Summary) -> bool:
-        """Hold back a point that a restarted trial gives before its first numbered step, and return whether it did.
+        """Hold back a point that may be a restarted trial's evaluation on resuming, and return whether it did.
 
-        The held points are dropped when that step comes.
+        Such a point has no step, or is the first of its series at the step that the trial repeats first. The held
+        points are dropped when any other numbered one comes.
         """
         position = self._position
         if not position or position.held is None or (point.source, point.rank or 0) != (before.source, before.rank):
             return False
-        self._position = replace(position, held=(*position.held, point) if point.step is None else None)
-        if point.step is None and len(position.held) >= _MOST_HELD:  # Too many to be just an evaluation.
+        if point.step is None:
+            self._position = replace(position, held=(*position.held, point))
+        else:
+            # Each restart resets `replayed`, so the evaluation of one attempt is not taken for that of the next.
+            repeats = [each for each in position.held if each.step is not None and position.replayed]
+            is_first = all(each.step == point.step and each.series != point.series for each in repeats)
+            is_known = position.step is not None and point.step <= position.step
+            if not (is_first and is_known) or isinstance(point, ForkPoint):
+                self._position = replace(position, held=None, replayed=0)
+                return False
+            self._position = replace(position, held=(*repeats, point), replayed=1)
+        if len(position.held) >= _MOST_HELD:  # Too many to be just an evaluation.
             self.add_held_points()
-        return point.step is None
+        return True
 
     def add_held_points(self) -> None:
-        """Add the points that were held back, and hold no more."""
+        """Add the points that were held back, and hold no more.
+
+        A numbered one is left out, since its step has a value. But a trial of a single step has simply run again.
+        """
         if position := self._position:
-            self._position = replace(position, held=None)
+            self._position, is_single = replace(position, held=None, replayed=0), len(self._curve) == 1
             for point in position.held or ():
-                self.add(point)
+                if point.step is None or is_single:
+                    self.add(point)
 
     def mark_ambiguous(self, name: str) -> None:
         """Mark a name as ambiguous, and move its summary under the full name of its series."""
