@@ -278,6 +278,10 @@ def test_a_heading_holds_however_far_behind_it_lies():
     assert series(log) == {"Fold 1 loss": [1], "Fold 2 loss": [2]}
 
 
+def test_a_heading_at_the_end_of_a_very_long_line_holds_too():
+    assert series("busy\r" * 100_000 + "Fold 1\n" + "busy\n" * 1000 + "loss=1") == {"Fold 1 loss": [1]}
+
+
 def test_a_seed_among_settings_names_a_series_only_when_it_changes():
     log = "".join(f"seed: {seed}\nlr: 0.1\nepoch 1 loss={seed}\n" for seed in (1, 2))
     assert series(log) == {"loss": [1], "seed=2 loss": [2]}
