@@ -31,20 +31,22 @@ from tests.core.builders import FAIR, make_job
 
 HOST = "kubernetes.io/hostname"
 _NOW = 1000
+_DISPLACED = transitions.Cause.DISPLACED
+_PLACINGS = transitions.Admitted | transitions.NodeReplaced
 _DEPARTMENTS = {"eng-alpha": "eng", "eng-beta": "eng", "eng-gamma": "eng", "sales": "sales", "lend": "lend"}
 _NAME_KEYS = {"name", "cohortName", "parentName", "clusterQueue", "queueName", "targetCQ"}
 _UNSUPPORTED_KEYS = {
-    *("admissionError", "patchStatusErr", "admissionChecks", "admissionChecksStrategy", "unhealthyNodes"),
-    *("preemptionGates", "reclaimablePods", "podSetGroupName", "resourceClaims", "previousAssignment"),
-    *("workload", "priorFlavorUsage", "priorOwnUsage", "aggregatedDomainUsages", "objects"),
+    *("admissionError", "patchStatusErr", "preemptionGates", "reclaimablePods", "resourceClaims"),
+    *("previousAssignment", "priorFlavorUsage", "priorOwnUsage", "aggregatedDomainUsages", "objects"),
 }
-_UNSUPPORTED_WORDS = ("podSetSlice", "podsetSlice", "workload-slice", "elastic-job", "priority-boost")
+_UNSUPPORTED_WORDS = ("workload-slice", "elastic-job", "priority-boost")
 _GATES = {
     **dict.fromkeys(("TASBalancedPlacement", "TASRespectNodeAffinityPreferred"), False),
     **dict.fromkeys(("SchedulerLibraryIntegration", "PrioritizePreemptorWorkloads"), False),
     **dict.fromkeys(("FlavorFungibility", "PrioritySortingWithinCohort", "TASProfileMixed"), True),
     **dict.fromkeys(("FairSharingPreemptWithinNominal", "FairSharingPrioritizeNonBorrowing"), True),
     **dict.fromkeys(("TopologyAwareScheduling", "TASHandleOverlappingFlavors"), True),
+    "SkipReassignmentForPodOwnedWorkloads": True,
 }
 """Shunter behaves as Kueue does with its feature gates set so."""
 
@@ -98,11 +100,16 @@ def read_cases(folder):
 
 def play(case):
     """Return where the Controller ends."""
-    nodes = [read_node(each) for each in case.nodes]
+    failed = {node for each in case.workloads for node in _unhealthy_nodes(each)}
+    nodes = list(map(read_node, case.nodes))
+    failed |= {node.name for node in nodes if node.labels.get(HOST) in failed}
+    nodes = [replace(node, cordoned=node.cordoned or node.name in failed) for node in nodes]
     jobs = [_job(each, place, case.workloads, nodes) for place, each in enumerate(_oldest_first(case.workloads), 1)]
     objects = [queues.Namespace(name=name, labels={"dep": value}) for name, value in _DEPARTMENTS.items()]
     objects += [_queue_object(*each) for each in case.objects]
-    configure = events.Configure(queues.Catalog([*objects, case.configuration]), queues.Defaults())
+    objects += [queues.ProvisioningRequestConfig(name="nodes", provisioning_class="any")]
+    catalog = queues.Catalog([*objects, case.configuration])
+    configure = events.Configure(catalog, queues.Defaults())
     controller = Controller(nodes, one_machine=False, configuration=configure, unfinished=jobs, now=_NOW)
     for pod in case.pods:
         if at(pod, ("spec", "nodeName")) and at(pod, ("status", "phase")) not in ("Succeeded", "Failed"):
@@ -110,15 +117,27 @@ def play(case):
     labels = {node.name: {HOST: node.name} | dict(node.labels) for node in nodes}
     outcome, leaving = Outcome(), [job.uid for job, status in jobs if status.stopping]
     pending = [events.Recover()]
+    for job, status in jobs:
+        if lost := [place.step for place in status.held() if place.node in failed]:
+            outcome.admitted[job.name] = _placed(status, labels)
+            if not any(_is_lone_pod(each) for each in case.workloads):
+                pending.insert(0, events.StepRestarting(job.uid, 1, lost[0], _NOW))
     while pending:
         for action in controller.handle(pending.pop(0), _NOW):
             if isinstance(action, PrepareLaunch):
                 pending.append(events.ReadyToLaunch(action.uid, action.attempt, 1))
             elif isinstance(action, Record) and isinstance(action.transition, transitions.Evicted):
                 outcome.evicted[action.job.name] = action.transition.cause
+                if action.transition.cause == _DISPLACED:
+                    del outcome.admitted[action.job.name]
                 leaving.append(action.job.uid)
-            elif isinstance(action, Record) and isinstance(action.transition, transitions.Admitted):
+            elif isinstance(action, Record) and isinstance(action.transition, transitions.QuotaReserved):
                 outcome.admitted[action.job.name] = _placed(action.transition, labels)
+                # Kueue chooses the nodes before a check has passed, unless that check makes nodes.
+                if not any(catalog.checks[name].config for name in action.transition.checks):
+                    pending.append(events.ChecksReady(action.job.uid, 1))
+            elif isinstance(action, Record) and isinstance(action.transition, _PLACINGS):
+                outcome.admitted[action.job.name] = _placed(action.status, labels)
         if leaving and not pending:
             pending, leaving = [events.Reports(tuple(map(events.Forget, leaving)))], []
     return outcome
@@ -185,6 +204,8 @@ def _mappings(value):
 def _is_supported(given):
     gates, inputs = given.get("featureGates", {}), {k: v for k, v in given.items() if not k.startswith("want")}
     for mapping in _mappings(inputs):
+        if "podsetSliceRequiredTopologyConstraints" in mapping and not gates.get("TASMultiLayerTopology"):
+            return False
         if any(key in _UNSUPPORTED_KEYS or any(word in key for word in _UNSUPPORTED_WORDS) for key in mapping):
             return False
         elastic = sum("minCount" in each for each in mapping.get("podSets", ()))
@@ -231,6 +252,7 @@ def _queue_case(name, given, shared):
         "LocalQueue": local_queues,
         "Cohort": gather("cohorts"),
         "Topology": gather("topologies"),
+        "AdmissionCheck": gather("admissionChecks"),
     }
     is_fair = given.get("enableFairSharing") or name.startswith("TestFairPreemptions")
     configuration = queues.Configuration(
@@ -276,7 +298,30 @@ def _placement_case(name, given):
     ]
     fits = not any(each.get("wantReason") for each in given["podSets"])
     workloads, wanted = [_named("w", queueName="q", podSets=pod_sets)], Outcome({"default/w": placed} if fits else {})
+    if running := given.get("workload"):
+        reserved = {"type": "QuotaReserved", "status": "True", "lastTransitionTime": "2000-01-01T00:00:00Z"}
+        for each in running["status"]["admission"]["podSetAssignments"]:
+            each |= {"flavors": {"cpu": "f"}, "resourceUsage": {"cpu": "1"}}
+        running["status"]["admission"]["clusterQueue"] = "q"
+        metadata = running["metadata"] | workloads[0]["metadata"]
+        workloads[0] |= {"metadata": metadata, "status": running["status"] | {"conditions": [reserved]}}
     return Case(name, objects, queues.Configuration(), workloads, given.get("nodes", []), given.get("pods", []), wanted)
+
+
+def _unhealthy_nodes(workload):
+    return [each["name"] for each in at(workload, ("status", "unhealthyNodes")) or ()]
+
+
+def _is_lone_pod(workload):
+    """No pod ever comes to replace such a job's."""
+    metadata = workload["metadata"]
+    is_group = "kueue.x-k8s.io/is-group-workload" in metadata.get("annotations", ())
+    return [each["kind"] for each in metadata.get("ownerReferences", ())] == ["Pod"] and not is_group
+
+
+def _awaits_nodes(workload):
+    assignments = at(workload, ("status", "admission", "podSetAssignments")) or ()
+    return any(each.get("delayedTopologyRequest") == "Pending" for each in assignments)
 
 
 def _transformation(given):
@@ -286,6 +331,10 @@ def _transformation(given):
 
 def _queue_object(kind, manifest):
     """Problems are not raised, since the tables also pass by Kueue's own validation."""
+    if kind == "AdmissionCheck":
+        name, controller = manifest["metadata"]["name"], manifest["spec"]["controllerName"]
+        config = "nodes" if controller == queues.PROVISIONING_CONTROLLER else ""
+        return queues.AdmissionCheck(name=name, controller=controller, config=config, active=True)
     root = Field(Origin(Report(), "", "", "v1beta2"), node_of({"spec": {}} | manifest), 0)
     return KINDS[kind].read(root, manifest["metadata"]["name"], manifest["metadata"].get("namespace", ""))
 
@@ -293,15 +342,21 @@ def _queue_object(kind, manifest):
 def _outcome(workloads, admissions, evicted, new_only):
     """Less the admissions and evictions that the case begins with."""
     running = {_key(each) for each in workloads if new_only and _admitted_at(each)}
+    running -= {_key(each) for each in workloads if _awaits_nodes(each) or _unhealthy_nodes(each)}
     leaving = {_key(each) for each in workloads if _condition(each, "Evicted")}
     admitted = {
         _valid(name): {
-            each["name"]: Placed(each.get("count"), each.get("flavors", {}), _domains(each))
+            each["name"]: Placed(len(_domains(each)) or each.get("count"), each.get("flavors", {}), _domains(each))
             for each in admission["podSetAssignments"]
         }
         for name, admission in admissions.items()
         if _valid(name) not in running
     }
+    for name, failed in ((_key(each), node) for each in workloads for node in _unhealthy_nodes(each)):
+        # Kueue leaves a node that it cannot replace in the assignment, and evicts the job then or later.
+        if any(failed in domain.values() for role in admitted.get(name, {}).values() for domain in role.domains):
+            del admitted[name]
+            evicted = evicted | {name: _DISPLACED}
     return Outcome(admitted, {name: reason for name, reason in evicted.items() if name not in leaving})
 
 
@@ -353,6 +408,14 @@ def _role(pod_set):
     annotations = at(pod_set["template"], ("metadata", "annotations")) or {}
     for mode in filter(request.get, ("required", "preferred", "unconstrained")):
         annotations[f"kueue.x-k8s.io/podset-{mode}-topology"] = "true" if request[mode] is True else request[mode]
+    layers = request.get("podsetSliceRequiredTopologyConstraints")
+    for key, value in (
+        ("group-name", request.get("podSetGroupName") or pod_set.get("podSetGroupName")),
+        ("slice-required-topology", request.get("podSetSliceRequiredTopology")),
+        ("slice-size", request.get("podSetSliceSize")),
+        ("slice-required-topology-constraints", layers and json.dumps(layers)),
+    ):
+        annotations |= {f"kueue.x-k8s.io/podset-{key}": str(value)} if value else {}
     containers = [each | {"name": each.get("name") or "main", "image": "none"} for each in spec.get("containers", ())]
     template = {"metadata": {"annotations": annotations}, "spec": spec | {"containers": containers}}
     role = read_leniently(template, lambda root: read_pod_set(root, pod_set["name"], pod_set["count"]))[0]
@@ -378,6 +441,12 @@ def _job(workload, place, workloads, nodes):
             replace(role, replicas=counts[role.name], min_replicas=None) for role in roles if counts[role.name]
         )
         job = replace(job, roles=held or roles)
+        if _awaits_nodes(workload):
+            checks = tuple(each["name"] for each in workload["status"]["admissionChecks"])
+            unplaced, grant = tuple(replace(each, node="") for each in plan), Grant(admission["clusterQueue"], charges)
+            updates = {role.name: transitions.PodSetUpdate(provisioned=True) for role in roles}
+            facts += [transitions.QuotaReserved(since, unplaced, grant, checks), transitions.ChecksPassed(since, updates)]
+            return job, fold(facts)
         facts.append(transitions.Admitted(since, tuple(plan), Grant(admission["clusterQueue"], charges)))
         facts += [transitions.Launched(since, steps, 1), *(transitions.StepStarted(since, each, 1) for each in steps)]
         if _condition(workload, "Evicted"):
@@ -390,7 +459,7 @@ def _held(role, assignment, nodes):
     flavors, usage = assignment.get("flavors", {}), assignment.get("resourceUsage", {})
     totals = {name: int(parse_quantity(text) * (1000 if name == "cpu" else 1)) for name, text in usage.items()}
     hosts = [
-        next((node.name for node in nodes if domain.items() <= ({HOST: node.name} | dict(node.labels)).items()), "")
+        next((node.name for node in nodes if domain.items() <= ({HOST: node.name} | dict(node.labels)).items()), domain.get(HOST, ""))
         for domain in _domains(assignment)
     ]
     if not hosts:

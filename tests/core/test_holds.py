@@ -123,7 +123,7 @@ def test_a_job_preempts_for_its_quota_before_its_checks_and_for_its_room_after_t
 
 def test_a_job_that_only_holds_quota_is_preempted_before_one_that_runs():
     world = World(nodes("x"), BUDGET, queue("a", 2, within="LowerPriority", **CHECKED))
-    world.submit("holds", queue="a", priority=1)
+    world.submit("holds", queue="a")
     world.submit("runs", queue="a")
     world.pass_checks("runs")
     world.submit("high", queue="a", priority=2)

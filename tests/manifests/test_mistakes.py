@@ -3,7 +3,7 @@
 import pytest
 
 from shunter.manifests.hami.resources import NO_MIG
-from shunter.manifests.refusals import NO_ADMISSION_CHECKS, NO_DRA, NO_MULTIKUEUE
+from shunter.manifests.refusals import NO_CHECKS_HERE, NO_DRA, NO_MULTIKUEUE
 from tests.manifests.samples import cases, groups, manifest, problems, queue
 
 QUOTA = "spec.resourceGroups[0].flavors[0].resources[0]"
@@ -122,8 +122,8 @@ def names(prefix, count):
             "spec.preemption.borrowWithinCohort.policy: needs reclaimWithinCohort to be LowerPriority or Any",
         ),
         "admission checks": (
-            "admissionChecksStrategy: {admissionChecks: [{name: a}]}",
-            f"spec.admissionChecksStrategy: {NO_ADMISSION_CHECKS}",
+            "admissionChecksStrategy: {admissionChecks: [{name: a, onFlavor: [b]}]}",
+            "spec.admissionChecksStrategy.admissionChecks[0].onFlavor: unknown field; did you mean 'onFlavors'?",
         ),
         "concurrent admission": (
             "concurrentAdmissionPolicy: {migration: {}}",
@@ -290,9 +290,9 @@ def test_other_kinds(kind, body, problem):
             "3: ResourceFlavor x: metadata.annotations[shunter/autoscaled]: "
             'must be text, but YAML reads true as a boolean; write "true"',
         ),
-        "v1beta1's admission checks": (
+        "admission checks on one machine": (
             queue("admissionChecks: [a]", version="v1beta1"),
-            f"4: ClusterQueue x: spec.admissionChecks: {NO_ADMISSION_CHECKS}",
+            f"1: ClusterQueue x: {NO_CHECKS_HERE}",
         ),
         "v1beta2's name": (
             queue("cohortName: c", version="v1beta1"),
@@ -307,8 +307,6 @@ def test_headers(text, problem):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        ("AdmissionCheck", "admission checks"),
-        ("ProvisioningRequestConfig", "provisioning requests"),
         *[(kind, "MultiKueue") for kind in ("MultiKueueConfig", "MultiKueueCluster")],
         *[(kind, "DRA") for kind in ("ResourceClaim", "ResourceClaimTemplate", "DeviceClass")],
         ("Workload", "Workloads are not applied"),

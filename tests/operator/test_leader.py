@@ -111,7 +111,7 @@ def test_an_admission_is_not_stored_before_the_eviction_that_made_room_for_it():
     adapter = Mock(commit=commit, carry_out=AsyncMock(return_value=None))
     jobs = {each.key: each for each in (victim, newcomer)}
     tracker = Mock(jobs=jobs, adapters={victim.key.framework: adapter})
-    reconciler = JobReconciler(Mock(), tracker, Mock(), ())
+    reconciler = JobReconciler(Mock(), tracker, Mock(), (), Mock())
     reconciler.why_writer = Mock(update=Mock(return_value=False))
 
     async def reconcile():

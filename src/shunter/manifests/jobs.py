@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.meta import METADATA_KEYS, read_annotations, read_labels, read_name, read_namespace_name
+from shunter.manifests.k8s.topology import check_groups
 from shunter.manifests.parsing.fields import INT32, Field, near_miss
 from shunter.model.job import DEFAULT_PRIORITY_CLASS, DEFAULT_QUEUE, MOST_REPLICAS, Job, Role, TraceContext
 from shunter.model.workloads import ApiKind
@@ -42,6 +43,8 @@ def read_job(root: Field, api: ApiKind, namespace: str, roles: tuple[Role, ...],
     _warn_of_ignored_keys(metadata, labels, annotations)
     if (count := sum(role.replicas for role in roles)) > MOST_REPLICAS:
         root["spec"].error(f"asks for {count} pods, and a job may have {MOST_REPLICAS}")
+
+    check_groups(root, roles)
 
     label, annotation = metadata["labels"].peek, metadata["annotations"].peek
     asked: dict[str, Any] = {"runtime": "", "priority_class": DEFAULT_PRIORITY_CLASS} | job_fields

@@ -155,7 +155,11 @@ class _Reader:
             if found.kind == "Configuration" and self._destination.is_cluster and found.wrapper is None:
                 root.error(_BARE_CONFIGURATION)
             needs_checks = isinstance(read, ClusterQueue) and read.checks
-            if (needs_checks or found.kind in CHECK_KINDS) and not self._destination.is_cluster:
+            if (
+                (needs_checks or found.kind in CHECK_KINDS)
+                and not self._destination.is_cluster
+                and self.report.errors == errors
+            ):
                 root.error(NO_CHECKS_HERE)
             if self._register(found, read, body):
                 self.objects.append(read)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 NODE_NAME_FIELD = "metadata.name"
@@ -122,11 +122,21 @@ class CardRules(Struct, frozen=True, omit_defaults=True):
     """Those of `use_types` that must match whole words of the name, so that A10 does not take an A100."""
 
 
-class TopologyRequest(Struct, frozen=True):
+class TopologyRequest(Struct, frozen=True, omit_defaults=True):
     """A request that a role's replicas go into one domain of a topology level. `level` is a node label."""
 
     mode: Literal["required", "preferred", "unconstrained"]
-    level: str = ""
+    # A default from a factory is never omitted. The names of pod groups' roles are hashes of this JSON.
+    level: str = field(default_factory=str)
+    slices: tuple[tuple[str, int], ...] = ()
+    """Pairs of a level and a size, the widest first. Each run of so many replicas must lie in one domain there."""
+    group: str = ""
+    """Two roles with the same group, of which one has a single replica, go into the same domain."""
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        """Return the levels that it names, the widest first."""
+        return tuple(dict.fromkeys(filter(None, (self.level, *(level for level, _ in self.slices)))))
 
 
 class Constraints(Struct, frozen=True, omit_defaults=True, cache_hash=True):

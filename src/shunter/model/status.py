@@ -205,6 +205,11 @@ def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
             if moved := fact.moved:
                 return replace(status, plan=tuple(moved if each.step == fact.step else each for each in status.plan))
             return status
+        case facts.NodeReplaced():
+            places = {place.step: place for place in fact.moved}
+            unbound = {name: replace(step, bound=False) for name, step in status.steps.items() if name in places}
+            plan = tuple(places.get(each.step, each) for each in status.plan)
+            return replace(status, plan=plan, steps=status.steps | unbound)
         case facts.SuccessSeen():
             return replace(status, succeeded_at=fact.at)
         case facts.FailureSeen():

@@ -177,6 +177,13 @@ class StepPlaced(Fact, frozen=True):
     moved: Assignment | None = None
 
 
+class NodeReplaced(Fact, frozen=True):
+    """The steps that were on this node, which has failed, have these places now. The rest of the gang runs on."""
+
+    node: str
+    moved: Plan
+
+
 class StepStarted(Fact, frozen=True):
     step: str
     pid: int | None
@@ -274,6 +281,7 @@ Transition = (
     | Admitted
     | Launched
     | StepPlaced
+    | NodeReplaced
     | StepStarted
     | StepEnded
     | SuccessSeen

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shunter.core.placement.cluster import Cluster
-from shunter.core.placement.requests import PodSetRequest
+from shunter.core.placement.requests import Gang, PodSetRequest
 from shunter.model.constraints import (
     NODE_NAME_FIELD,
     CardRules,
@@ -20,7 +20,7 @@ from shunter.model.constraints import (
 )
 from shunter.model.job import Job, Role
 from shunter.model.queues import Catalog, ResourceFlavor
-from shunter.model.resources import Node, Resources
+from shunter.model.resources import Grant, Node, Resources
 from shunter.model.status import JobStatus
 
 GPU_MODEL_LABEL = "nvidia.com/gpu.product"
@@ -76,8 +76,8 @@ def topology_objections(role: Role, flavors: Sequence[ResourceFlavor], site: Sit
             objections[flavor.name] = f"flavor {flavor.name} is kept for jobs that make a topology request"
         elif asked and not topology:
             objections[flavor.name] = f"flavor {flavor.name} has no topology, and the job makes a topology request"
-        elif asked and topology and asked.level and asked.level not in topology.levels:
-            objections[flavor.name] = f"the topology of flavor {flavor.name} has no level {asked.level}"
+        elif asked and topology and (lacking := [each for each in asked.levels if each not in topology.levels]):
+            objections[flavor.name] = f"the topology of flavor {flavor.name} has no level {lacking[0]}"
     return objections if len(objections) < len(flavors) else {}
 
 
@@ -131,6 +131,14 @@ def without_nodes(roles: tuple[Role, ...], nodes: tuple[str, ...]) -> tuple[Role
     elsewhere = Requirement(NODE_NAME_FIELD, "NotIn", nodes)
     selectors = ((role, (*role.constraints.node_selector, elsewhere)) for role in roles)
     return tuple(replace(role, constraints=replace(role.constraints, node_selector=each)) for role, each in selectors)
+
+
+def granted_gang(roles: tuple[Role, ...], grant: Grant, site: Site) -> Gang:
+    """Return the placement requests of an admitted job's roles, on the flavors that it was granted."""
+    known = site.catalog.flavors
+    given = ([known[it.flavor] for it in grant.charges.get(role.name, ()) if it.flavor in known] for role in roles)
+    requests = (request_on_flavors(role.effective(), each, site) for role, each in zip(roles, given, strict=True))
+    return tuple(filter(None, requests))
 
 
 def roles_to_place(job: Job, status: JobStatus) -> tuple[Role, ...]:

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from msgspec import json
 from msgspec.structs import replace
 
+from shunter.core.admission import flavors
 from shunter.core.admission.card_quotas import CardQuotas
 from shunter.core.admission.fair_share_usage import UsageRecord
-from shunter.core.admission.flavors import Site
 from shunter.core.admission.manager import QueueManager
 from shunter.core.admission.nominate import Stopwatch, untimed
 from shunter.core.admission.queue import combined_plan
@@ -173,6 +173,9 @@ class Controller:
             case events.StepBound():
                 if life := self._jobs.get(event.uid):
                     self._bind(life, event, now)
+            case events.StepRestarting():
+                if life := self._jobs.get(event.uid):
+                    self._replace_failed_node(life, event, now)
             case events.StepReport() | events.ReadyToLaunch():
                 if life := self._jobs.get(event.uid):
                     life.report(event, now)
@@ -303,6 +306,20 @@ class Controller:
         self._missing_cards[life.job.uid] = None
         self._sync(life, now)
 
+    def _replace_failed_node(self, life: Lifecycle, report: events.StepRestarting, now: float) -> None:
+        """Move the job's steps off the node of this step, if that node can no longer take it."""
+        status, site = life.status, self._manager.site
+        place = next((each for each in status.held() if each.step == report.step), None)
+        if place is None or not place.node or report.attempt != status.attempt or status.stopping:
+            return
+        roles = flavors.roles_to_place(life.job, status)
+        requests = (each for each in flavors.granted_gang(roles, status.grant, site) if each.role == place.role)
+        if not any(self._cluster.is_open_to(each, place.node) for each in requests):
+            gang = flavors.granted_gang(flavors.without_nodes(roles, (place.node,)), status.grant, site)
+            moved = self._cluster.replace_node(gang, status.held(), place.node)
+            life.replace_node(place.node, moved, report)
+            self._sync(life, now)
+
     def _give_missing_cards(self, now: float) -> None:
         """Book cards that have come free for the pods that already run on a node without enough booked cards.
 
@@ -357,7 +374,7 @@ class Controller:
         self.configuration = configuration
         self._ready = configuration.catalog.configuration.ready
         self._cluster.policy = configuration.defaults.policy
-        site = Site(configuration.catalog, self._cluster, self._one_machine, configuration.defaults.autoscaler)
+        site = flavors.Site(configuration.catalog, self._cluster, self._one_machine, configuration.defaults.autoscaler)
         self._card_quotas.limits = configuration.card_quotas
         self._manager = QueueManager(
             site, self._card_quotas, configuration.defaults, self._usage, remember_usage, self._stopwatch, now

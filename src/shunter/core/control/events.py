@@ -125,6 +125,10 @@ class StepDisplaced(StepReport, frozen=True):
     """It exited with 0 on being told to stop, and its peers may have followed it, so their success proves nothing."""
 
 
+class StepRestarting(StepReport, frozen=True):
+    """A new pod waits to take the step's place. If the planned node has failed, the job's steps there are moved."""
+
+
 class StepUp(StepReport, frozen=True):
     """The step has started."""
 
@@ -220,7 +224,7 @@ class Recover(Struct, frozen=True):
 
 
 Request = Cancel | Suspend | Resume
-Report = ReadyToLaunch | StepBound | StepDisplaced | StepUp | StepFailing | StepDown
+Report = ReadyToLaunch | StepBound | StepDisplaced | StepRestarting | StepUp | StepFailing | StepDown
 _JobCommand = Submit | Adopt | Amend | Reprioritize | Request
 _Observation = Report | Reports | Occupied | CardsRequested | Forget | NodesChanged | Stalled | Revived | StudyEnded
 Event = _JobCommand | _Observation | ChecksReady | CheckFailed | Drain | Configure | Tick | Recover

@@ -227,6 +227,14 @@ class Lifecycle:
         """Record that a step was bound to a node. `moved` is its room there, if that is not the planned one."""
         self._record(facts.StepPlaced(at, step, moved))
 
+    def replace_node(self, node: str, moved: Plan | None, report: events.StepReport) -> None:
+        """Record the new places of the steps of a failed node, or if there are none, requeue the job."""
+        if moved:
+            self._record(facts.NodeReplaced(report.at, node, moved))
+        else:
+            message = f"{node} has failed, and no other node in its place has room"
+            self._displace(events.StepDisplaced(report.uid, report.attempt, report.step, report.at, message))
+
     def check_deadline(self, now: float) -> None:
         """Fail an attempt that has used up the timeout, or stop the stragglers of one that has succeeded."""
         deadline = self.deadline

@@ -137,6 +137,9 @@ def describe_transition(job: Job, status: JobStatus, fact: facts.Transition) -> 
         case facts.StepPlaced():
             node = next(place.node for place in status.plan if place.step == fact.step)
             return "Bound", f"{fact.step} is on {node}"
+        case facts.NodeReplaced():
+            steps, nodes = ([getattr(place, key) for place in fact.moved] for key in ("step", "node"))
+            return "NodeReplaced", f"{fact.node} has failed; {name_some(steps)} now on {name_some(sorted(set(nodes)))}"
         case facts.SuccessSeen():
             return "Succeeding", "the replicas that decide its outcome have succeeded"
         case facts.StepEnded():

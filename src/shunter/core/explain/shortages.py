@@ -192,7 +192,7 @@ def explain_cluster_room(
     size = request.resources.describe() + (f" ({request.share.describe()} of each)" if request.share else "")
     message = f"needs {plural(request.count, 'replica')} of {size or 'any size'}{rules}"
     message += f" on flavor {', '.join(flavors)}" if flavors else ""
-    where = f" in one {shortfall.topology_level}" if shortfall.topology_level else ""
+    where = f" {shortfall.topology}" if shortfall.topology else ""
     message += f", and there is room for {shortfall.replicas_fitting}{where}"
     tallies = filter(None, (describe_nodes(shortfall), describe_cards(_card_reasons(request, shortfall))))
     message += f" ({'; '.join(tallies)})" if shortfall.node_causes else ""

@@ -16,6 +16,7 @@ from shunter.core.placement.fleet import Fleet, NodeUse
 from shunter.core.placement.foreign_pods import ForeignPods, with_vacant_cards
 from shunter.core.placement.fragmentation import Waste
 from shunter.core.placement.planner import Planner
+from shunter.core.placement.replacement import replace_node
 from shunter.core.placement.requests import Gang, PodSetRequest
 from shunter.core.placement.shortfall import Shortfall, find_shortfall, shortfall_among
 from shunter.core.placement.slots import PodPlacement, PodRequest
@@ -107,6 +108,16 @@ class Cluster:
     def plan(self, gang: Gang) -> Plan | None:
         """Return a place for every replica, in the gang's order, or None. It takes nothing."""
         return self._planner.plan(gang)
+
+    def replace_node(self, gang: Gang, plan: Plan, node: str) -> Plan | None:
+        """Return new places for the part of a held plan that is on a failed node, or None. It takes nothing."""
+        return replace_node(self._planner, gang, plan, node)
+
+    def is_open_to(self, request: PodSetRequest, node_name: str) -> bool:
+        """Return whether the node exists and is healthy, and could hold such a replica if no job held anything."""
+        planner = self._empty_planner(ignore_closed=False)
+        index = planner.fleet.index.get(node_name)
+        return index is not None and planner.shape(request).capacity(index) > 0
 
     def place_pod(self, pod: PodRequest, nodes: Collection[str]) -> PodPlacement | None:
         """Choose one of these nodes, and cards for each of the pod's containers, or return None. It takes nothing."""

@@ -1,7 +1,10 @@
 """Places gangs: it finds a place for every replica, or for none."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from itertools import chain
+
+import numpy as np
 
 from shunter.core.placement import topology
 from shunter.core.placement.eligibility import Eligibility
@@ -9,7 +12,7 @@ from shunter.core.placement.fleet import Fleet
 from shunter.core.placement.fragmentation import Waste
 from shunter.core.placement.requests import Gang, PodSetRequest
 from shunter.core.placement.shapes import Shape
-from shunter.core.placement.topology import Spread, TopologyTree
+from shunter.core.placement.topology import DomainRooms, Layout, Spread, TopologyTree
 from shunter.model.constraints import Constraints, Policy
 from shunter.model.resources import Assignment, CardShare, Plan, Resources
 
@@ -54,14 +57,14 @@ class Planner:
             eligibility = self._eligibilities[constraints] = Eligibility(self.fleet, constraints)
         return eligibility
 
-    def tree(self, request: PodSetRequest) -> tuple[TopologyTree, int]:
-        """Return the topology tree for the request, and the depth in it that the request asks for."""
-        levels, depth = topology.levels_of(request)
-        if levels not in self._trees:
+    def tree(self, request: PodSetRequest) -> tuple[TopologyTree, Layout]:
+        """Return the topology tree for the request, and what the request asks for in that tree."""
+        layout = Layout.of(request)
+        if (levels := layout.levels) not in self._trees:
             if len(self._trees) >= _MOST_TREES:
                 self._trees.clear()
             self._trees[levels] = TopologyTree(self.fleet.labels, levels)
-        return self._trees[levels], depth
+        return self._trees[levels], layout
 
     def policies(self, constraints: Constraints) -> tuple[Policy, Policy]:
         """Return the policy for choosing the node, and the policy for choosing its cards."""
@@ -69,10 +72,10 @@ class Planner:
 
     def room_for(self, request: PodSetRequest) -> int:
         """Return how many replicas of the role would fit, were it alone."""
-        if not needs_one_domain(request):
+        asked = request.constraints.topology
+        if asked is None or not (asked.mode == "required" or asked.slices):
             return self.shape(request).total()
-        tree, depth = self.tree(request)
-        return int(tree.rooms(self.shape(request).capacities(), depth).max())
+        return DomainRooms(*self.tree(request), self.shape(request).capacities()).most()
 
     def fits(self, gang: Gang) -> bool:
         """Return whether every replica of the gang would find a place."""
@@ -96,7 +99,7 @@ class Planner:
                 plans = self.place_roles(gang, turns, order, packed)
                 if len(plans) == len(gang):
                     return tuple(chain.from_iterable(plans[role] for role in range(len(gang))))
-                turns.insert(0, turns.pop(len(plans)))
+                turns.sort(key=next(role for role in turns if role not in plans).__ne__)
         return None
 
     def hardest_first(self, gang: Gang) -> list[int]:
@@ -114,11 +117,16 @@ class Planner:
         plans: dict[int, Plan] = {}
         try:
             for role in turns:
-                plan = self.place(gang[role], order, packed)
-                if plan is None:
+                if role in plans:
+                    continue
+                if pair := _group_of(gang, role):
+                    found = self._place_group(gang, *pair, order, packed)
+                else:
+                    found = {} if (plan := self.place(gang[role], order, packed)) is None else {role: plan}
+                if not found:
                     break
-                plans[role] = plan
-                self.fleet.book(plan, 1)
+                plans |= found
+                self.fleet.book(chain.from_iterable(found.values()), 1)
         finally:
             self.fleet.book(chain.from_iterable(plans.values()), -1)
         return plans
@@ -131,40 +139,80 @@ class Planner:
         if not request.count:
             return ()
         shape, constraints = self.shape(request), request.constraints
-        node_policy, card_policy = (Policy.BEST_FIT, Policy.BEST_FIT) if packed else self.policies(constraints)
-        nodes: list[int] = []
         if order is not None or constraints.topology:
-            spread = self._spread_over_nodes(request, shape, order)
-            if spread is None:
-                return None
-            nodes = [index for index, count in spread for _ in range(count)]
-        elif request.count > 1 and shape.total() < request.count:
+            spread, _ = self._spread_over_nodes(request, None, order)
+            return None if spread is None else self.place_on(request, spread, packed)
+        if request.count > 1 and shape.total() < request.count:
             return None
+        policies = self._policies(constraints, packed)
+        plan = self._place_each(request, shape, lambda: shape.best_node(*policies, self.waste), policies[1])
+        return plan if len(plan) == request.count else None
+
+    def place_on(self, request: PodSetRequest, spread: Spread, packed: bool = False) -> Plan:
+        """Return the places of a role's replicas on these nodes, which must have room for them."""
+        nodes = (index for index, count in spread for _ in range(count))
+        return self._place_each(
+            request, self.shape(request), nodes.__next__, self._policies(request.constraints, packed)[1]
+        )
+
+    def _policies(self, constraints: Constraints, packed: bool) -> tuple[Policy, Policy]:
+        return (Policy.BEST_FIT, Policy.BEST_FIT) if packed else self.policies(constraints)
+
+    def _place_each(
+        self, request: PodSetRequest, shape: Shape, next_node: Callable[[], int | None], card_policy: Policy
+    ) -> Plan:
+        """Return the places of the replicas, each beside those before it, up to the first that gets no node."""
         booked: list[Assignment] = []
         try:
-            while True:
-                rank = len(booked)
-                index = nodes[rank] if nodes else shape.best_node(node_policy, card_policy, self.waste)
-                if index is None:
-                    return None
-                assignment = self._assign_replica(request, rank, shape, index, card_policy)
-                if rank + 1 == request.count:
+            while (index := next_node()) is not None:
+                assignment = self._assign_replica(request, len(booked), shape, index, card_policy)
+                if len(booked) + 1 == request.count:
                     return (*booked, assignment)
                 booked.append(assignment)
                 self.fleet.book((assignment,), 1)
+            return tuple(booked)
         finally:
             self.fleet.book(booked, -1)
 
-    def _spread_over_nodes(self, request: PodSetRequest, shape: Shape, order: Sequence[int] | None) -> Spread | None:
-        """Return how many replicas go on each node, by the request's topology or the given order, or None."""
-        tree, depth = self.tree(request)
-        required = needs_one_domain(request)
-        if order is not None:
-            rooms = ((index, shape.capacity(index)) for index in order)
-            return topology.fill_in_order(rooms, request.count, tree.domains[depth] if required else None)
-        if request.constraints.topology and request.constraints.topology.mode == "unconstrained":
-            return topology.fullest_first(shape.capacities(), request.count)
-        return tree.best_fit(shape.capacities(), request.count, [depth] if required else range(depth, -1, -1))
+    def _place_group(
+        self, gang: Gang, leader: int, workers: int, order: Sequence[int] | None, packed: bool
+    ) -> dict[int, Plan]:
+        """Return the plans of two roles that share a domain, by their positions in the gang, or none."""
+        spread, leader_node = self._spread_over_nodes(gang[workers], gang[leader], order)
+        if spread is None or leader_node is None:
+            return {}
+        first = self.place_on(gang[leader], [(leader_node, 1)])
+        with self.fleet.simulate(first, 1):
+            return {leader: first, workers: self.place_on(gang[workers], spread, packed)}
+
+    def _spread_over_nodes(
+        self, request: PodSetRequest, leader: PodSetRequest | None, order: Sequence[int] | None
+    ) -> tuple[Spread | None, int | None]:
+        """Return how many replicas go on each node, by the topology or the given order, and the leader's node."""
+        (tree, layout), shape = self.tree(request), self.shape(request)
+        if order is not None and not (layout.slices or leader):
+            domains = tree.domains[layout.depth] if layout.mode == "required" else None
+            return topology.fill_in_order(((at, shape.capacity(at)) for at in order), request.count, domains), None
+        capacities, led = shape.capacities().copy(), self._room_beside(request, leader) if leader else None
+
+        def spread_on(nodes: Sequence[int] | None) -> tuple[Spread | None, int | None]:
+            is_open = nodes is None or np.isin(np.arange(len(capacities)), nodes)
+            open_led = None if led is None else np.where(is_open, led, topology.NO_LEADER)
+            rooms = DomainRooms(tree, layout, capacities * is_open, open_led)
+            return rooms.spread(request.count), rooms.leader_node
+
+        if order is None:
+            return spread_on(None)
+        return spread_on(order[: bisect_left(range(len(order)), True, key=lambda n: bool(spread_on(order[:n])[0]))])
+
+    def _room_beside(self, request: PodSetRequest, leader: PodSetRequest) -> topology.Counts:
+        """Return each node's room for the request's replicas if the leader were there, or `NO_LEADER`."""
+        shape, leaders = self.shape(request), self.shape(leader).capacities()
+        led = np.where(leaders > 0, 0, topology.NO_LEADER)
+        for index in np.flatnonzero(leaders * shape.capacities()).tolist():
+            with self.fleet.simulate(self.place_on(leader, [(index, 1)]), 1):
+                led[index] = shape.capacity(index)
+        return led
 
     def _assign_replica(
         self, request: PodSetRequest, rank: int, shape: Shape, index: int, policy: Policy
@@ -181,7 +229,10 @@ class Planner:
         return Assignment(step, node.name, request.resources, ids, sizes, share.cores)
 
 
-def needs_one_domain(request: PodSetRequest) -> bool:
-    """Return whether all of the request's replicas must be in one domain of its topology."""
-    asked_topology = request.constraints.topology
-    return asked_topology is not None and asked_topology.mode == "required"
+def _group_of(gang: Gang, role: int) -> tuple[int, int] | None:
+    """Return the positions of the leader and the workers of the role's group, or None if it is in no such pair."""
+    members = [at for at, each in enumerate(gang) if each.group and each.group == gang[role].group and each.count]
+    if len(members) != 2:
+        return None
+    leader, workers = sorted(members, key=lambda at: (gang[at].count, -at))
+    return (leader, workers) if gang[leader].count == 1 else None

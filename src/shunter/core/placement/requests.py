@@ -18,6 +18,10 @@ class PodSetRequest(Struct, frozen=True, cache_hash=True):
     levels: tuple[str, ...] = ()
     """The node labels of the flavor's topology, the widest first."""
 
+    @property
+    def group(self) -> str:
+        return self.constraints.topology.group if self.constraints.topology else ""
+
     @classmethod
     def for_role(cls, role: Role) -> "PodSetRequest":
         return cls(role.name, role.replicas, role.resources, role.share, role.constraints)

@@ -12,6 +12,7 @@ from shunter.core.placement.fleet import Fleet
 from shunter.core.placement.planner import Planner
 from shunter.core.placement.requests import Gang, PodSetRequest
 from shunter.model.queues import PODS
+from shunter.model.constraints import TopologyRequest
 from shunter.model.resources import HOST_PORT
 from shunter.model.units import plural
 
@@ -53,8 +54,8 @@ class Shortfall(Struct, frozen=True):
     """The number of nodes that fail each test first, by the test and its taint, selector or resource, if any."""
     card_reasons: dict[str, int] = {}
     """The number of cards that fail each test first, on the nodes under `NodeUnfitCards`."""
-    topology_level: str = ""
-    """The topology level, if there is room, but not inside one domain of it."""
+    topology: str = ""
+    """Words such as `in one rack`, if there is room, but not as the topology request asks for it."""
     nearest: str | None = None
     """The eligible node that is closest to taking one more replica."""
 
@@ -113,14 +114,23 @@ def shortfall_among(planner: Planner, request: PodSetRequest, names: Iterable[st
     return Shortfall(request.role, 1, 0, dict(nodes), dict(cards), nearest=nearest)
 
 
+def _describe_topology(asked: TopologyRequest) -> str:
+    """Return what a topology request requires, in words such as `in one block, with each 4 in one rack`."""
+    parts = [f"in one {asked.level}"] if asked.mode == "required" else []
+    parts += (f"with each {size} in one {level}" for level, size in asked.slices)
+    return ", ".join([*parts, f"beside the rest of group {asked.group}"] if asked.group else parts)
+
+
 def _role_shortfall(planner: Planner, request: PodSetRequest) -> Shortfall:
     """Place as many of the role's replicas as fit, and return why each node refuses one more."""
     fleet, fitting, asked_topology = planner.fleet, planner.room_for(request), request.constraints.topology
-    level = asked_topology.level if asked_topology and planner.shape(request).total() >= request.count else ""
+    is_scattered = asked_topology and planner.shape(request).total() >= request.count
+    level = _describe_topology(asked_topology) if asked_topology and is_scattered else ""
     placed = planner.place(replace(request, count=fitting)) or ()
     nodes, cards, distances = Counter[tuple[str, str]](), Counter[str](), []
     with fleet.simulate(placed):
-        tree, depth = planner.tree(request) if level else (None, 0)
+        tree, layout = planner.tree(request)
+        domains = tree.domains[layout.depth if level and placed and layout.mode == "required" else 0]
         for index, barred in enumerate(planner.shape(request).eligibility.barred):
             if barred is None:
                 about = fleet.nodes[index], fleet.labels[index], request.constraints
@@ -128,7 +138,7 @@ def _role_shortfall(planner: Planner, request: PodSetRequest) -> Shortfall:
                 nodes[reason, fit.refusal_cause(reason, *about)] += 1
             elif refusal := planner.shape(request).refusal(index):
                 _count_refusal(refusal, nodes, cards)
-                elsewhere = tree and tree.domains[depth][index] != tree.domains[depth][fleet.index[placed[0].node]]
+                elsewhere = placed and domains[index] != domains[fleet.index[placed[0].node]]
                 distances.append((bool(elsewhere), *_distance_from_fitting(fleet, index, barred, request), index))
     nearest = fleet.nodes[min(distances)[-1]].name if distances else None
     return Shortfall(request.role, request.count, fitting, dict(nodes), dict(cards), level, nearest)

@@ -186,7 +186,7 @@ def _role_name(words: list[Any], taken: dict[str, RoleLocation]) -> str:
 def _read_role(root: Field, part: RoleLocation) -> tuple[Role, PodSet] | None:
     """Read one role's replica count and pod template. Return None if it has no replicas."""
     entry = field_at(root, part.entry)
-    count = math.prod(factor.read(entry) for factor in part.rule.replicas)
+    count = math.prod(factors := [factor.read(entry) for factor in part.rule.replicas])
     template = field_at(entry, part.rule.template)
     if not count:
         return None
@@ -195,7 +195,7 @@ def _read_role(root: Field, part: RoleLocation) -> tuple[Role, PodSet] | None:
         whole = with_value(written, _CONTAINERS, [*containers, added])
         template = Field(root.origin, node_of(whole), template.line, template.path)
     if template or not part.rule.requests:
-        return read_pod_set(template, part.role, count)
+        return read_pod_set(template, part.role, count, slice_size=factors[-1] if len(factors) > 1 else 0)
     # Nothing can be added to a template that is not there, so its pods go wherever kube-scheduler likes.
     container = {"name": part.role, "image": part.role, "resources": {"requests": part.rule.requests}}
     implied = Field(root.origin, node_of({"spec": {"containers": [container]}}), template.line, template.path)

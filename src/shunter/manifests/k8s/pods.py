@@ -19,10 +19,11 @@ from shunter.manifests.k8s.meta import (
     read_tolerations,
 )
 from shunter.manifests.k8s.requests import Amounts, extras_of, host_ports, mappings, pod_requests
+from shunter.manifests.k8s.topology import read_topology
 from shunter.manifests.parsing.fields import Field
 from shunter.manifests.parsing.objects import plain
 from shunter.manifests.refusals import NO_DRA
-from shunter.model.constraints import NODE_NAME_FIELD, Constraints, Requirement, Selector, TopologyRequest, selector_of
+from shunter.model.constraints import NODE_NAME_FIELD, Constraints, Requirement, Selector, selector_of
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import Role
 from shunter.model.limits import size_of
@@ -43,15 +44,15 @@ _SPEC_KEYS = frozenset(
 _OWN_SCHEDULERS = ("", "default-scheduler", "hami-scheduler")
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
-_POD_SET = "kueue.x-k8s.io/podset-"
-_TOPOLOGY_MODES = ("required", "preferred", "unconstrained")
-_IGNORED_TOPOLOGY_KEYS = ("group-name", "slice-required-topology", "slice-size", "slice-required-topology-constraints")
 
 
-def read_pod_set(template: Field, role: str, replicas: int, container: str = "") -> tuple[Role, PodSet]:
+def read_pod_set(
+    template: Field, role: str, replicas: int, container: str = "", *, slice_size: int = 0
+) -> tuple[Role, PodSet]:
     """Read a pod template into the Role that is queued and the PodSet from which its pods are made.
 
     The main container is the one that `container` names, or else the template's default one, or else the first.
+    `slice_size` is the size of the role's topology slices, if the kind gives one and the template does not.
     """
     metadata, spec = template["metadata"], template["spec"]
     for part in (template, spec, spec["containers"]):
@@ -69,8 +70,10 @@ def read_pod_set(template: Field, role: str, replicas: int, container: str = "")
     amounts = pod_requests(body)
     extras = extras_of(amounts)
     constraints = _read_constraints(metadata["annotations"], annotations, spec)
+    if topology := read_topology(metadata["annotations"], replicas, slice_size):
+        constraints = replace(constraints, topology=topology)
     unmodelled = _unmodelled_constraint(body)
-    if unmodelled and constraints.topology and constraints.topology.mode != "unconstrained":
+    if unmodelled and topology and topology.levels:
         metadata["annotations"].warn(
             f"because of {unmodelled}, kube-scheduler chooses the nodes, so the topology may not hold"
         )
@@ -136,7 +139,7 @@ def _check_spec(spec: Field) -> None:
 
 
 def _read_constraints(field: Field, annotations: dict[str, str], spec: Field) -> Constraints:
-    """Read where the pod may run: its selectors, affinity, tolerations, topology and rules for cards."""
+    """Read where the pod may run: its selectors, affinity, tolerations and rules for cards."""
     constraints = Constraints()
     if not annotations.keys().isdisjoint(resources.ANNOTATIONS):
         try:
@@ -151,7 +154,6 @@ def _read_constraints(field: Field, annotations: dict[str, str], spec: Field) ->
         node_selector=selector,
         node_affinity=_read_node_affinity(spec["affinity"]),
         tolerations=read_tolerations(spec["tolerations"], of_pod=True),
-        topology=_read_topology(field, annotations),
     )
 
 
@@ -179,26 +181,6 @@ def _read_term(term: Field) -> Selector:
 def _read_requirement(expression: Field, key: str) -> Requirement:
     values, operator = tuple(value.text() for value in expression["values"].items()), expression["operator"].required()
     return Requirement(key, operator.choice("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"), values)
-
-
-def _read_topology(field: Field, annotations: dict[str, str]) -> TopologyRequest | None:
-    """Read Kueue's `podset-*-topology` annotations. Return None if they ask for nothing."""
-    request = None
-    for key in annotations:
-        if not key.startswith(_POD_SET):
-            continue
-        asked, mode = field.peek(key), key.removeprefix(_POD_SET).removesuffix("-topology")
-        if key.removeprefix(_POD_SET) in _IGNORED_TOPOLOGY_KEYS:
-            asked.warn("ignored: a role is placed as a whole, apart from the other roles")
-        elif mode not in _TOPOLOGY_MODES or not key.endswith("-topology"):
-            asked.warn(f"ignored: write {_POD_SET}required-topology, or preferred or unconstrained")
-        elif request:
-            asked.error(f"cannot be combined with {_POD_SET}{request.mode}-topology")
-        elif mode != "unconstrained":
-            request = TopologyRequest("required" if mode == "required" else "preferred", read_label_key(asked))
-        elif asked.choice("false", "true") == "true":
-            request = TopologyRequest("unconstrained")
-    return request
 
 
 def _unmodelled_constraint(spec: Object) -> str:

@@ -52,7 +52,9 @@ def pod_set_spec(role: Role, template: Object) -> Object:
     if role.min_replicas:
         entry["minCount"] = role.min_replicas
     if topology := role.constraints.topology:
-        entry["topologyRequest"] = {topology.mode: topology.level or True}
+        slices = [{"topology": level, "size": size} for level, size in topology.slices]
+        more = {"podSetGroupName": topology.group, "podsetSliceRequiredTopologyConstraints": slices}
+        entry["topologyRequest"] = {topology.mode: topology.level or True} | {k: v for k, v in more.items() if v}
     return entry
 
 

@@ -115,8 +115,9 @@ class JobDefaults:
 
 
 def _with_earlier_placement(earlier: Role, role: Role) -> Role:
-    """Return the role with the placement policies that it had earlier."""
+    """Return the role with the placement policies and the topology request that it had earlier."""
     was, now = earlier.constraints, role.constraints
     cards = replace(now.cards, best_linked=was.cards.best_linked, unused_only=was.cards.unused_only)
     constraints = replace(now, cards=cards, node_policy=was.node_policy, card_policy=was.card_policy)
+    constraints = replace(constraints, topology=was.topology)
     return replace(role, placed=earlier.placed, constraints=constraints)

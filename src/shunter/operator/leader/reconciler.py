@@ -30,6 +30,7 @@ _NOTEWORTHY = (
     facts.Admitted,
     facts.Reserved,
     facts.QuotaReserved,
+    facts.NodeReplaced,
     facts.Evicted,
     facts.FailureSeen,
     facts.Suspended,

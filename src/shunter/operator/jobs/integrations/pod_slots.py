@@ -21,6 +21,8 @@ _STAMP_SECONDS = 2
 """Kubernetes' times are in whole seconds, so a time that is this recent is replaced by the current time."""
 _MOST_WAITING_REASONS = 3
 _KUEUE_ROLE = "kueue.x-k8s.io/podset"
+_GROUP_INDEX, _ORDINAL = "kueue.x-k8s.io/pod-group-pod-index", "apps.kubernetes.io/pod-index"
+_JOB_SET = "jobset.sigs.k8s.io/"
 
 
 class PodSlots:
@@ -53,6 +55,8 @@ class PodSlots:
             known, node = self._status.steps[step], node_of(pod)
             if node and (not known.bound or self.places[step].node != node):
                 reports.append(events.StepBound(*self._report_head(step, pod_status.bound_at(pod)), node))
+            if known.bound and is_gated(pod):
+                reports.append(events.StepRestarting(*self._report_head(step)))
             if node and known.state is StepState.PENDING and pod_status.has_run(pod):
                 reports.append(events.StepUp(*self._report_head(step, pod_status.started_at(pod))))
             if (due := self._displaced_at(step, pod)) and due <= self._now:
@@ -131,13 +135,19 @@ class PodSlots:
         return step if step in self.places and annotation_of(pod, names.ATTEMPT) == str(self._status.attempt) else None
 
     def _assign_steps(self, pods: list[Object]) -> None:
-        """Give free steps to these pods: first the one that a pod names, then one on its node, then any of its role."""
+        """Give free steps to these pods: the one that a pod names or ranks as, then one on its node, then any."""
         others = []
         for pod in pods:
             if (step := self.step_of(pod)) and step not in self.taken and not is_gated(pod):
                 self.taken[step] = pod
             elif node_of(pod) or (is_gated(pod) and not pod_status.is_terminating(pod)):
                 others.append(pod)
+        sizes = Counter(place.role for place in self._status.plan)
+        for pod in list(filter(is_gated, others)):
+            step = next((f"{role}-{_rank_of(pod, sizes[role])}" for role in self._roles_of(pod)), "")
+            if step in self.places and step not in self.taken:
+                self.taken[step] = pod
+                others.remove(pod)
         free: dict[tuple[str, str | None], list[str]] = {}
         for step, place in reversed(self.places.items()):
             for node in (place.node or None, None):
@@ -186,6 +196,19 @@ def failure_of(pod: Object, step: str | None = None) -> Failure:
         cause = overuse_of(pod) or status.get("message") or status.get("reason") or "no reason"
         message = f"pod {name} failed: {cause}"
     return Failure(FailureKind.ERROR, message[:1000], step, code)
+
+
+def _rank_of(pod: Object, count: int) -> int | None:
+    """Return the pod's rank among the `count` of its role, if its controller numbers them. Slices go by rank."""
+
+    def number(*keys: str) -> int | None:
+        text = next(filter(None, (label_of(pod, key) or annotation_of(pod, key) for key in keys)), "")
+        return int(text) if text.isascii() and text.isdecimal() and len(text) < 10 else None
+
+    if (index := number(COMPLETION_INDEX, _GROUP_INDEX, _ORDINAL)) is None:
+        return None
+    job, jobs = number(f"{_JOB_SET}job-index"), number(f"{_JOB_SET}replicatedjob-replicas")
+    return index + job * (count // jobs) if job and jobs else index
 
 
 def _pod_order(pod: Object) -> tuple[bool, int, str, str]:
