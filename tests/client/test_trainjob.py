@@ -186,7 +186,7 @@ def test_no_variable_is_too_long_for_linux_and_too_much_is_refused():
         (api.BuiltinTrainer({}), [], "config must be of the type TorchTuneConfig, not a dict"),
         (api.BuiltinTrainer(api.TorchTuneConfig()), [options.TrainerArgs(["a"])], "cannot go with a BuiltinTrainer"),
         (CustomTrainerContainer("i", resources_per_node={"a.com/b": "lots"}), [], "'lots' is not an amount"),
-        (CustomTrainerContainer("i", resources_per_node={"mig-1g.5gb": 1}), [], "MIG profiles are not supported"),
+        (CustomTrainerContainer("i", resources_per_node={"mig-1g.5gb": 1}), [], "MIG profiles work only on a cluster"),
         (CustomTrainerContainer("i", env={"_SHUNTER_PARCEL_0": ""}), [], "Shunter sets _SHUNTER_PARCEL_0 itself"),
         (CustomTrainerContainer("i", env={"A": "\udcff"}), [], "not valid Unicode"),
         (None, [options.MinNodes(2)], "the minimum of 2 nodes is above the job's full size of 1"),

@@ -15,7 +15,7 @@ from tests.harness import SHUNTER
 # Without the node lifecycle controller and its admission plugin, a Node stays as a test made it.
 _CONTROLLERS = (
     "clusterrole-aggregation,cronjob,deployment,garbagecollector,job,namespace,podgc,replicaset,resourcequota,"
-    "serviceaccount,statefulset,ttl-after-finished"
+    "resource-claim-controller,serviceaccount,statefulset,ttl-after-finished"
 )
 _APISERVER_ARGS = "--disable-admission-plugins TaintNodesByCondition --allow-privileged"
 _CONTROLLER_MANAGER_ARGS = (

@@ -445,7 +445,10 @@ def _job(workload, place, workloads, nodes):
             checks = tuple(each["name"] for each in workload["status"]["admissionChecks"])
             unplaced, grant = tuple(replace(each, node="") for each in plan), Grant(admission["clusterQueue"], charges)
             updates = {role.name: transitions.PodSetUpdate(provisioned=True) for role in roles}
-            facts += [transitions.QuotaReserved(since, unplaced, grant, checks), transitions.ChecksPassed(since, updates)]
+            facts += [
+                transitions.QuotaReserved(since, unplaced, grant, checks),
+                transitions.ChecksPassed(since, updates),
+            ]
             return job, fold(facts)
         facts.append(transitions.Admitted(since, tuple(plan), Grant(admission["clusterQueue"], charges)))
         facts += [transitions.Launched(since, steps, 1), *(transitions.StepStarted(since, each, 1) for each in steps)]
@@ -459,7 +462,10 @@ def _held(role, assignment, nodes):
     flavors, usage = assignment.get("flavors", {}), assignment.get("resourceUsage", {})
     totals = {name: int(parse_quantity(text) * (1000 if name == "cpu" else 1)) for name, text in usage.items()}
     hosts = [
-        next((node.name for node in nodes if domain.items() <= ({HOST: node.name} | dict(node.labels)).items()), domain.get(HOST, ""))
+        next(
+            (node.name for node in nodes if domain.items() <= ({HOST: node.name} | dict(node.labels)).items()),
+            domain.get(HOST, ""),
+        )
         for domain in _domains(assignment)
     ]
     if not hosts:

@@ -10,7 +10,7 @@ from shunter.manifests.hami.resources import read_constraints, read_gpu_request
 from shunter.manifests.kinds import KINDS
 from shunter.manifests.parsing.problems import ManifestError
 from shunter.manifests.reading import Destination, read_manifests
-from shunter.manifests.refusals import NOT_QUEUED, REFUSED_KINDS, UNQUEUED_KINDS
+from shunter.manifests.refusals import NO_CHECKS_HERE, REFUSED_HERE, REFUSED_KINDS
 from tests.manifests.tuning.samples import RUNTIMES
 
 
@@ -29,9 +29,12 @@ def problems(data):
 
 
 def refusal_of(manifest):
-    if "admissionChecks" in str(manifest.get("spec")):
-        return REFUSED_KINDS["AdmissionCheck"]
-    return NOT_QUEUED if manifest["kind"] in UNQUEUED_KINDS else REFUSED_KINDS.get(manifest["kind"])
+    if "admissionChecks" in str(manifest.get("spec")) or manifest["kind"] in (
+        "AdmissionCheck",
+        "ProvisioningRequestConfig",
+    ):
+        return NO_CHECKS_HERE
+    return (REFUSED_KINDS | REFUSED_HERE).get(manifest["kind"])
 
 
 def test_every_kueue_example_is_read_or_refused_by_name(corpus):

@@ -46,7 +46,6 @@ def test_requests(resources, count, share):
         "under a MiB": ({"gpumem": "16Ki"}, "gpumem: '16Ki' must be"),
         "over 100 percent": ({"gpumem-percentage": 101}, "gpumem-percentage: 101 must be a whole percentage"),
         "a share of no card": ({"gpu": 0, "gpumem": 1}, "gpu is 0, but a share"),
-        "MIG": ({"mig-1g.5gb": 1}, "mig-1g.5gb: MIG profiles are not supported"),
     },
 )
 def test_bad_requests(resources, message):
@@ -78,7 +77,7 @@ def test_annotations():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("nvidia.com/vgpu-mode", "mig", "MIG profiles are not supported"),
+        ("nvidia.com/vgpu-mode", "mig", "dynamic MIG is not supported"),
         ("nvidia.com/numa-bind", "maybe", "must be true or false"),
         ("hami.io/node-scheduler-policy", "mutex", "is not one of"),
         ("hami.io/gpu-scheduler-policy", "binpak", "did you mean 'binpack'"),

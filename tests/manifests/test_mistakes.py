@@ -3,7 +3,7 @@
 import pytest
 
 from shunter.manifests.hami.resources import NO_MIG
-from shunter.manifests.refusals import NO_CHECKS_HERE, NO_DRA, NO_MULTIKUEUE
+from shunter.manifests.refusals import NO_CHECKS_HERE, NO_MULTIKUEUE
 from tests.manifests.samples import cases, groups, manifest, problems, queue
 
 QUOTA = "spec.resourceGroups[0].flavors[0].resources[0]"
@@ -123,14 +123,13 @@ def names(prefix, count):
         ),
         "admission checks": (
             "admissionChecksStrategy: {admissionChecks: [{name: a, onFlavor: [b]}]}",
-            "spec.admissionChecksStrategy.admissionChecks[0].onFlavor: unknown field; did you mean 'onFlavors'?",
+            "spec.admissionChecksStrategy.admissionChecks[0].onFlavor: unknown field (did you mean 'onFlavors'?)",
         ),
         "concurrent admission": (
             "concurrentAdmissionPolicy: {migration: {}}",
             "spec.concurrentAdmissionPolicy: "
             "concurrent admission is not supported: a job is admitted to one flavor at a time",
         ),
-        "MIG": (groups("nvidia.com/mig-1g.5gb"), f"spec.resourceGroups[0].coveredResources[0]: {NO_MIG}"),
     },
 )
 def test_cluster_queues(spec, problem):
@@ -246,7 +245,11 @@ def test_cluster_queues(spec, problem):
             "resources.excludeResourcePrefixes: cannot be used with quotaCheckStrategy IgnoreUndeclared",
         ),
         "MultiKueue": ("Configuration", "multiKueue: {origin: a}", f"multiKueue: {NO_MULTIKUEUE}"),
-        "DRA": ("Configuration", "resources: {deviceClassMappings: [a]}", f"resources.deviceClassMappings: {NO_DRA}"),
+        "DRA": (
+            "Configuration",
+            "resources: {deviceClassMappings: [{name: a}]}",
+            "resources.deviceClassMappings[0].deviceClassNames: is required",
+        ),
     },
 )
 def test_other_kinds(kind, body, problem):
@@ -311,7 +314,8 @@ def test_headers(text, problem):
         *[(kind, "DRA") for kind in ("ResourceClaim", "ResourceClaimTemplate", "DeviceClass")],
         ("Workload", "Workloads are not applied"),
         ("ConfigMap", "on one machine, only Kueue's own ConfigMap"),
-        *[(kind, "Shunter does not queue this kind") for kind in ("CronJob", "Deployment")],
+        ("CronJob", "Shunter does not queue this kind"),
+        ("Deployment", "this kind runs only on a cluster"),
     ],
 )
 def test_refused_kinds(kind, reason):
@@ -319,9 +323,7 @@ def test_refused_kinds(kind, reason):
     assert problem.startswith(f"q.yaml:1: {kind} x: {reason}")
 
 
-def test_a_workloads_claims_and_profiles_are_named():
-    body = "spec:\n  resourceClaims: [name: gpu]\n  containers:\n  - resources: {limits: {nvidia.com/mig-1g.5gb: 1}}"
-    assert problems(manifest("Deployment", body))[1:] == [
-        f"q.yaml:5: Deployment x: spec.resourceClaims: {NO_DRA}",
-        f"q.yaml:7: Deployment x: spec.containers[0].resources.limits[nvidia.com/mig-1g.5gb]: {NO_MIG}",
+def test_one_machine_takes_no_quota_for_a_mig_profile():
+    assert problems(queue(groups("nvidia.com/mig-1g.5gb"))) == [
+        f"q.yaml:1: ClusterQueue x: nvidia.com/mig-1g.5gb: {NO_MIG}"
     ]

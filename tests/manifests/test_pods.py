@@ -153,8 +153,7 @@ def test_the_main_container_and_the_grace_period():
         ({"containers": [container(limits={"memory": "8GB"})]}, "limits.memory: '8GB' is not a quantity"),
         ({"containers": [container("a", {"cpu": 2}, {"cpu": 1})]}, "requests.cpu: 2 is above the limit, 1"),
         ({"containers": [container(limits={"nvidia.com/gpu": 0.5})]}, "must be a whole number of cards"),
-        ({"containers": [container(limits={"nvidia.com/mig-1g.5gb": 1})]}, "MIG profiles are not supported"),
-        ({"resourceClaims": [{"name": "gpu"}]}, "spec.resourceClaims: DRA is not supported"),
+        ({"resourceClaims": [{"name": "gpu"}]}, "spec.resourceClaims[0]: must have exactly one of"),
     ],
 )
 def test_a_mistake_is_named(spec, problem):

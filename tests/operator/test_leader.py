@@ -134,7 +134,7 @@ def test_an_order_that_overtakes_the_answer_to_a_write_is_kept(write):
         return {"metadata": metadata | {"resourceVersion": "2"}}
 
     context = Mock(api=Mock(patch=overtaken, write_status=overtaken), pods=Pods())
-    adapter = TrainingAdapter(Mock(), context, {}, None)
+    adapter = TrainingAdapter(Mock(), context, Mock(), {}, None)
     if write == "record":
         asyncio.run(adapter.commit(tracked, tracked.status, lambda: "{}"))
     else:

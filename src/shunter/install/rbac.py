@@ -68,6 +68,8 @@ def cluster_rules(options: Options, resolve: Resolver) -> list[Rule]:
         *allow(scope.queues, (*WATCH, "patch")),
         *allow(with_status, ("patch",), "status"),
         *allow([WORKLOAD], (*WATCH, "create", "patch", "delete")),
+        Rule(kinds.DEVICE_CLASS.group, ("deviceclasses", "resourceclaims", "resourceclaimtemplates"), WATCH),
+        *allow([kinds.STATEFUL_SET] if kinds.POD in scope.queued else (), WATCH),
         # To find an autoscaler, and to ask it for nodes.
         Rule("", ("configmaps",), WATCH, (autoscalers.STATUS_CONFIG_MAP,)),
         Rule(autoscalers.NODE_POOL.group, ("nodepools",), WATCH),
@@ -136,7 +138,11 @@ def _tuning_rules(scope: Scope, further: Iterable[ApiKind]) -> list[Rule]:
     if not scope.tuning:
         return []
     experiment, trial = scope.tuning
-    templates = [*scope.training, *(each.api for each in scope.frameworks), *further]
+    templates = [
+        *scope.training,
+        *(each.api for each in scope.frameworks if each.succeeded and not each.wraps),
+        *further,
+    ]
     return [
         *allow([experiment], (*READ, "patch")),
         *allow([trial, *templates], (*WATCH, *_MANAGE)),

@@ -15,6 +15,7 @@ from shunter.kube.gpu_sharing import terms_of
 from shunter.kube.operator_options import CONFIG_MAP, FIELD_MANAGER, NAME, Options
 from shunter.manifests.hami.config import DeviceConfig
 from shunter.manifests.hami.policy import OPT_OUT, SharingPolicy
+from shunter.manifests.integrations.serving import SERVING_KINDS
 from shunter.manifests.k8s import kinds
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.k8s.names import QUEUE, RECORD, TRACEPARENT
@@ -25,7 +26,6 @@ _ACCOUNT_PREFIX = "system:serviceaccount:"
 _TIMEOUT_SECONDS = 10
 _NAME_LABEL = "kubernetes.io/metadata.name"
 _WRITES = ["CREATE", "UPDATE"]
-_SERVING = (kinds.DEPLOYMENT, ApiKind("apps", "v1", "StatefulSet", "statefulsets"))
 
 
 def _has_key(subject: str, field: str, key: str) -> str:
@@ -58,6 +58,7 @@ _QUEUED_NEEDS_MUTATION = (
     f"oldObject == null ? {_BEARS_RECORD} || !({_IS_SUSPENDED_JOB})"
     f" : {_HAD_RECORD} && !({_BEARS_RECORD} && {_has_key('object', 'labels', QUEUE)})"
 )
+_SERVING_IS_EDITED = f"object.spec != oldObject.spec || {_own_keys_differ('labels')}"
 _NEW_PODS = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}
 _OWNERS = "object.metadata.?ownerReferences.orValue([])"
 _MAY_BE_OF_A_TRIAL = f"{_OWNERS}.exists(o, !(o.apiVersion == 'apps/v1' || o.apiVersion == 'v1' && o.kind == 'Node'))"
@@ -95,11 +96,12 @@ def configurations(options: Options, user: str) -> dict[ApiKind, Object]:
         } | settings
 
     labelled = {"matchExpressions": [{"key": QUEUE, "operator": "Exists"}]}
-    queued, serving = _rules(scope.queued), _rules(_SERVING if POD in scope.queued else ())
+    queued, serving = _rules(scope.queued), _rules(SERVING_KINDS if POD in scope.queued else ())
     mutating = [
         webhook("training", MUTATE, _rules(scope.training), _RECORD_NEEDS_MUTATION),
         webhook("studies", MUTATE, _rules(scope.tuning[:1]), f"oldObject == null || ({_SPEC_DIFFERS})"),
         webhook("queued", MUTATE, queued, _QUEUED_NEEDS_MUTATION, objectSelector=labelled),
+        webhook("serving", MUTATE, serving, f"oldObject == null || {_SERVING_IS_EDITED}", objectSelector=labelled),
     ]
     if scope.tuning:
         # This webhook may add a container, so it comes before the GPU webhooks, which must see every container.

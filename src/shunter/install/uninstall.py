@@ -17,6 +17,7 @@ from shunter.kube.objects import KUEUE_FINALIZERS
 from shunter.kube.operator_options import NAME, Options
 from shunter.kube.record import NewerRecordError, read_record
 from shunter.kube.upstream_controllers import KUEUE
+from shunter.manifests.integrations.admitted import Additions
 from shunter.manifests.integrations.common import GATES
 from shunter.manifests.integrations.frameworks import Framework, read_frameworks
 from shunter.manifests.k8s import kinds
@@ -24,7 +25,7 @@ from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.k8s.names import GATE, PLACEHOLDER, QUEUE
 from shunter.manifests.k8s.placeholders import is_placeholder
 from shunter.manifests.katib.names import EXPERIMENT
-from shunter.manifests.parsing.paths import at, json_patch, with_value
+from shunter.manifests.parsing.paths import at, json_patch
 from shunter.model.errors import UnavailableError
 from shunter.model.units import name_some, plural
 from shunter.model.workloads import ApiKind, Object
@@ -195,9 +196,9 @@ class Uninstaller:
             if framework.is_suspended(job):
                 waiting.append(job)
             freed = job
-            for path in ((*part.template, *_GATES) for part in framework.parts(job)):
-                if {"name": GATE} in (present := at(job, path) or []):
-                    freed = with_value(freed, path, [each for each in present if each != {"name": GATE}] or None)
+            for part in framework.parts(job):
+                if (template := part.changeable(job)) and {"name": GATE} in (at(template, _GATES) or ()):
+                    freed = part.changed(freed, Additions(gate=True).remove_from(template))
             if freed is not job:
                 self._free_template(kind, job, freed)
         if waiting and not has_kueue:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct
 
+from shunter.manifests.hami.resources import MIG_PREFIX, NO_MIG
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import CONFIG_MAP
 from shunter.manifests.k8s.meta import SERVER_METADATA, read_metadata, read_name
@@ -154,13 +155,12 @@ class _Reader:
             root.finish()
             if found.kind == "Configuration" and self._destination.is_cluster and found.wrapper is None:
                 root.error(_BARE_CONFIGURATION)
-            needs_checks = isinstance(read, ClusterQueue) and read.checks
             if (
-                (needs_checks or found.kind in CHECK_KINDS)
-                and not self._destination.is_cluster
+                not self._destination.is_cluster
                 and self.report.errors == errors
+                and (why := _needs_cluster(found.kind, read))
             ):
-                root.error(NO_CHECKS_HERE)
+                root.error(why)
             if self._register(found, read, body):
                 self.objects.append(read)
         elif is_runtime(found.kind):
@@ -288,3 +288,12 @@ def _body_to_apply(found: FoundObject) -> Object:
         metadata["annotations"].pop(names.RECORD, None)
     body.pop("status", None)
     return {"apiVersion": found.api_version, "kind": found.kind} | body | {"metadata": metadata}
+
+
+def _needs_cluster(kind: str, read: object) -> str:
+    """Return why a queue object is of no use on one machine, or ""."""
+    queue = read if isinstance(read, ClusterQueue) else None
+    if kind in CHECK_KINDS or (queue and queue.checks):
+        return NO_CHECKS_HERE
+    covered = (name for group in queue.groups for name in group.resources) if queue else ()
+    return next((f"{name}: {NO_MIG}" for name in covered if name.startswith(MIG_PREFIX)), "")

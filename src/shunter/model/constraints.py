@@ -152,6 +152,8 @@ class Constraints(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     card_policy: Policy | None = None
     vetted: bool = False
     """Another scheduler has judged the nodes' cordons, taints and labels, and offers only those that pass."""
+    claims: tuple[tuple[str, str], ...] = ()
+    """The kind and the name of each ResourceClaim or ResourceClaimTemplate whose devices its pod gets."""
 
     def selects(self, labels: Mapping[str, str]) -> bool:
         """Return whether a node with these labels passes the node selector and the affinity."""

@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from shunter.model.constraints import Constraints, Selector, Toleration
 from shunter.model.errors import InvalidInputError
-from shunter.model.resources import Amount, CardShare, Plan, Resources
+from shunter.model.resources import Amount, CardShare, Others, Plan, Resources
 
 DEFAULT_NAMESPACE = "default"
 DEFAULT_QUEUE = "default"
+PART_OF_ANOTHER = ""
+"""The queue of a job whose pods another job, such as an AppWrapper, holds the quota and the room for."""
 DEFAULT_PRIORITY_CLASS = "default"
 """The priority class of jobs that name no priority. It need not exist."""
 DEFAULT_GRACE_SECONDS = 10.0
@@ -40,6 +42,8 @@ class StoredPod(Struct, frozen=True, omit_defaults=True):
     node_selector: Selector = ()
     tolerations: tuple[Toleration, ...] = ()
     """These and `node_selector` are in addition to the role's own."""
+    devices: Others = ()
+    """The devices of its claims, by class. They count against quota, and kube-scheduler finds them."""
 
 
 class Role(Struct, frozen=True, cache_hash=True):
@@ -80,7 +84,9 @@ class Role(Struct, frozen=True, cache_hash=True):
                 node_selector=constraints.node_selector + self.stored.node_selector,
                 tolerations=constraints.tolerations + self.stored.tolerations,
             )
-        return replace(self, resources=self.stored.resources, extras=(), constraints=constraints, stored=None)
+        return replace(
+            self, resources=self.stored.resources, extras=self.stored.devices, constraints=constraints, stored=None
+        )
 
 
 class Success(Struct, frozen=True):

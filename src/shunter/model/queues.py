@@ -20,6 +20,8 @@ GPU_MEMORY = "nvidia.com/gpumem"
 GPU_CORES = "nvidia.com/gpucores"
 TOTAL_GPU_MEMORY = "nvidia.com/total-gpumem"
 TOTAL_GPU_CORES = "nvidia.com/total-gpucores"
+DEVICE_CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
+"""With the name of a DeviceClass after it, this is Kubernetes' own name for the class's devices as a resource."""
 PROVISIONING_CONTROLLER = "kueue.x-k8s.io/provisioning-request"
 """The `controllerName` of the admission checks that Shunter itself answers."""
 
@@ -226,6 +228,14 @@ class Configuration(Applied, frozen=True, kw_only=True):
     """The namespaces in which jobs that name no queue are queued."""
     unmanaged_resources: tuple[str, ...] = ()
     """The kinds that are queued only if they name a queue, as kubectl writes them: `pods`, `jobs.batch`."""
+    device_classes: dict[str, str] = {}
+    """By DeviceClass, the resource that its devices are charged as."""
+
+    def resource_for(self, name: str) -> str:
+        """Return the resource that is charged for a request of this name. Only that of a DeviceClass may differ."""
+        if not name.startswith(DEVICE_CLASS_PREFIX):
+            return name
+        return ({"gpu.nvidia.com": GPU} | self.device_classes).get(name.removeprefix(DEVICE_CLASS_PREFIX), name)
 
     @property
     def key(self) -> str:

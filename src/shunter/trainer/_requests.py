@@ -106,6 +106,8 @@ def _apply_size(
     ours = {}
     for key, amount in given.items():
         name = _SYNONYMS.get(str(key).lower(), str(key).lower())
+        if name.startswith("mig-"):
+            key = name = resources.MIG_PREFIX + name.removeprefix("mig-")
         if on_cluster and _is_cluster_resource(name):
             if (number := parse_quantity(amount)) is None or number < 0:
                 raise InvalidInputError(f"resources_per_node[{key!r}]: {amount!r} is not an amount, such as 2 or 20Gi")
@@ -119,7 +121,7 @@ def _apply_size(
 
 def _is_cluster_resource(name: str) -> bool:
     """Return whether only Kubernetes knows the resource, as with storage and extended resources other than GPUs."""
-    if name.startswith((GPU, resources.MIG_PREFIX)):
+    if name.startswith(GPU):
         return False
     return "/" in name or name == "ephemeral-storage" or name.startswith("hugepages-")
 
@@ -176,7 +178,7 @@ def _apply_options(request: JobRequest, settings: dict[str, Any]) -> None:
 def _parse_resources(amounts: dict[str, Any]) -> tuple[Resources, CardShare | None]:
     """Return the CPU, memory and GPUs in `resources_per_node`, and the share of a card if it asks for one."""
     for name in amounts:
-        if name.startswith(("mig-", resources.MIG_PREFIX)):
+        if name.startswith(resources.MIG_PREFIX):
             raise InvalidInputError(f"resources_per_node: {name}: {resources.NO_MIG}")
         if name not in (*_RESOURCE_NAMES, *resources.RESOURCE_NAMES):
             hint = did_you_mean(name, resources.RESOURCE_NAMES if "/" in name else _RESOURCE_NAMES)

@@ -5,20 +5,12 @@ import pytest
 from shunter.kube.record import read_record
 from tests.cluster.harness import stays, wait_until
 from tests.cluster.plane.training import shut_down
-from tests.cluster.queueing import HIGH, RACK, furnish, make_queue, reaches, told
+from tests.cluster.queueing import HIGH, RACK, furnish, make_queue, open_crd, reaches, told
 from tests.manifests.queued_samples import KUEUE, QUEUE, RENDER_SETTING, job, job_set, owned, ray_job, render
 
 
 def crd(kind, version, group):
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    served = {"name": version, "served": True, "storage": True, "schema": schema, "subresources": {"status": {}}}
-    names = {"kind": kind, "plural": f"{kind.lower()}s"}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{names['plural']}.{group}"},
-        "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [served]},
-    }
+    return open_crd(kind, f"{kind.lower()}s", f"{group}/{version}")
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -21,7 +21,7 @@ from shunter.core.placement.requests import Gang, PodSetRequest
 from shunter.core.placement.shortfall import describe_nodes
 from shunter.model.amounts import describe_amount, format_amount
 from shunter.model.job import Role
-from shunter.model.queues import CPU, ClusterQueue, ResourceFlavor
+from shunter.model.queues import CPU, DEVICE_CLASS_PREFIX, ClusterQueue, ResourceFlavor
 from shunter.model.resources import Assignment, Charge, Grant, Plan
 from shunter.model.units import plural
 from shunter.model.views import Reason
@@ -225,7 +225,10 @@ class FlavorOptions:
 
         amounts, uncovered = usage_on(_UNSEEN_CARD_BYTES)
         if uncovered and self._queue:
-            self._refuse("ResourceNotCovered", f"queue {self._queue.name} has no quota for {', '.join(uncovered)}")
+            message = f"queue {self._queue.name} has no quota for {', '.join(uncovered)}"
+            if DEVICE_CLASS_PREFIX in message:
+                message += "; give it one, or name the class in resources.deviceClassMappings of the Configuration"
+            self._refuse("ResourceNotCovered", message)
             return
         groups = [group for group in self._groups if amounts.keys() & group.resources]
         depends_on_card = usage_on(_UNSEEN_CARD_BYTES // 2).amounts != amounts

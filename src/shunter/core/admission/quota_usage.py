@@ -31,11 +31,15 @@ def replica_usage(
     counted by cards, memory or cores, and a queue that covers any of the three may give it out.
     """
     cards, share = role.resources.gpus, role.share
-    requests = {CPU: cpu_millis, MEMORY: role.resources.memory_bytes, PODS: 1, **dict(role.extras)}
+    requests = {CPU: cpu_millis, MEMORY: role.resources.memory_bytes, PODS: 1}
     requests |= {name: amount for name, amount in role.resources.others if not name.startswith(HOST_PORT)}
     if cards:
         memory = share.memory_on(card_bytes) if share else card_bytes
         requests |= {GPU: cards, GPU_MEMORY: math.ceil(memory / MIB), GPU_CORES: share.cores if share else 100}
+    devices = [(name, requests.pop(name)) for name in list(requests) if name.startswith(queues.DEVICE_CLASS_PREFIX)]
+    extras = [(configuration.resource_for(name), amount) for name, amount in (*role.extras, *devices)]
+    for name, amount in extras:
+        requests[name] = requests.get(name, 0) + amount
     requests = {
         name: amount for name, amount in requests.items() if not name.startswith(configuration.excluded_prefixes)
     }
@@ -64,7 +68,7 @@ def replica_usage(
 
     charged = {name: amount for name, amount in amounts.items() if amount and name in covered}
     if charged.keys() & GPU_MEASURES:
-        needed -= GPU_MEASURES
+        needed -= GPU_MEASURES.difference(name for name, _ in extras)
     uncovered = () if configuration.ignore_uncovered else sorted(name for name in needed - covered if amounts.get(name))
     return QuotaUsage(charged, tuple(uncovered))
 

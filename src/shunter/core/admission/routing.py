@@ -4,7 +4,7 @@ from shunter.core.admission.flavors import Site
 from shunter.core.admission.queue import CohortTree, Queue
 from shunter.core.admission.quota import Account, build_accounts
 from shunter.model.errors import did_you_mean
-from shunter.model.job import DEFAULT_QUEUE, Job
+from shunter.model.job import DEFAULT_QUEUE, PART_OF_ANOTHER, Job
 from shunter.model.queues import Catalog, Defaults, StopPolicy
 from shunter.model.status import JobStatus
 from shunter.model.units import name_some
@@ -68,6 +68,8 @@ class QueueDirectory:
         `manageJobsWithoutQueueName` closes it.
         """
         local = self._catalog.local_queues.get((namespace, name))
+        if local is None and name == PART_OF_ANOTHER and not self._one_machine:
+            return self.built_in
         if local is None:
             is_built_in = name == DEFAULT_QUEUE and (
                 self._one_machine or not manages_unlabelled_jobs(self._catalog, namespace)

@@ -246,7 +246,11 @@ class Controller:
         If it holds room and its roles or queue have changed, it is restarted.
         """
         life, job = self._lifecycle(asked.uid), accept(asked, self._manager)
-        written = [[replace(role, stored=None) for role in each.roles] for each in (job, life.job)]
+        # A claim's template can be swapped for a larger one, and new pods would then get what was never admitted.
+        written = [
+            [(replace(role, stored=None), role.stored.devices if role.stored else ()) for role in each.roles]
+            for each in (job, life.job)
+        ]
         same_claim = written[0] == written[1] and job.queue == life.job.queue
         if life.status.state.holds_room and not same_claim:
             life.next_job = job

@@ -11,8 +11,8 @@ from shunter.core.placement import fit
 from shunter.core.placement.fleet import Fleet
 from shunter.core.placement.planner import Planner
 from shunter.core.placement.requests import Gang, PodSetRequest
-from shunter.model.queues import PODS
 from shunter.model.constraints import TopologyRequest
+from shunter.model.queues import PODS
 from shunter.model.resources import HOST_PORT
 from shunter.model.units import plural
 

@@ -31,7 +31,7 @@ from shunter.model.findings import Finding
 from shunter.model.workloads import ApiKind, Object
 
 _CHECK = "cut-over"
-_QUEUED_BY_POD = tuple(ApiKind("apps", "v1", kind, f"{kind.lower()}s") for kind in ("ReplicaSet", "StatefulSet"))
+_QUEUED_BY_POD = (ApiKind("apps", "v1", "ReplicaSet", "replicasets"), kinds.STATEFUL_SET, kinds.LEADER_WORKER_SET)
 
 
 class CutOver:

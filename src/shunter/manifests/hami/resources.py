@@ -14,7 +14,8 @@ GPU_MEMORY_PERCENT = "nvidia.com/gpumem-percentage"
 RESOURCE_NAMES = (GPU, GPU_MEMORY, GPU_MEMORY_PERCENT, GPU_CORES)
 CARD_PRIORITY = "nvidia.com/priority"
 MIG_PREFIX = "nvidia.com/mig-"
-NO_MIG = f"MIG profiles are not supported; share a card with {GPU_MEMORY} and {GPU_CORES} instead"
+NO_MIG = f"MIG profiles work only on a cluster, with NVIDIA's device plugin; here, share a card with {GPU_MEMORY}"
+_NO_DYNAMIC_MIG = f"HAMi's dynamic MIG is not supported; ask for a profile, such as {MIG_PREFIX}1g.10gb"
 
 NODE_POLICY = "hami.io/node-scheduler-policy"
 CARD_POLICY = "hami.io/gpu-scheduler-policy"
@@ -33,9 +34,6 @@ def read_gpu_request(resources: Mapping[str, object], what: str) -> tuple[int, C
     A bad amount raises InvalidInputError, whose message starts with `what` if that is given.
     """
     prefix = f"{what}: " if what else ""
-    for name in resources:
-        if str(name).startswith(MIG_PREFIX):
-            raise InvalidInputError(f"{prefix}{name}: {NO_MIG}")
     given = {name: resources[name] for name in RESOURCE_NAMES if resources.get(name) is not None}
     count = _parse_whole_number(given.get(GPU, 0), prefix + GPU, _LARGEST, "a whole number of cards, 0 or more")
     memory = memory_mib(given.get(GPU_MEMORY, 0), prefix + GPU_MEMORY) * MIB
@@ -65,7 +63,7 @@ def read_constraints(annotations: Mapping[str, str]) -> Constraints:
         return chosen
 
     if set(words(_MODE, ("hami-core", "mps", "mig"))) == {"mig"}:
-        raise InvalidInputError(f"{_MODE}: {NO_MIG}")
+        raise InvalidInputError(f"{_MODE}: {_NO_DYNAMIC_MIG}")
     card_words = words(CARD_POLICY, (*_POLICIES, "mutex", "numa", "topology-aware"))
     use_types, avoid_types, use_ids, avoid_ids = map(listed, _FILTERS)
     return Constraints(

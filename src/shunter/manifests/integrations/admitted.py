@@ -6,7 +6,7 @@ from msgspec import Struct, to_builtins
 
 from shunter.manifests.integrations import batch
 from shunter.manifests.integrations.common import is_gated
-from shunter.manifests.integrations.framework import Framework
+from shunter.manifests.integrations.framework import Framework, RoleLocation
 from shunter.manifests.k8s import names
 from shunter.manifests.parsing.paths import Path, at, with_value
 from shunter.model.constraints import NODE_NAME_FIELD
@@ -129,21 +129,21 @@ def plan_merge(framework: Framework, manifest: Object, job: Job, status: JobStat
 
 def apply_merge(framework: Framework, manifest: Object, merge: Merge, uid: str) -> Object:
     """Return the manifest with the merge's changes, and with the job's uid and the role as labels of each template."""
-    for role, path, template in _merged_templates(framework, manifest, merge):
-        added = merge.roles[role].add_to(template)
-        labels = (at(added, _LABELS) or {}) | {names.JOB_UID: uid, names.ROLE: role}
-        manifest = with_value(manifest, path, with_value(added, _LABELS, labels))
+    for part, template in _merged_templates(framework, manifest, merge):
+        added = merge.roles[part.role].add_to(template)
+        labels = (at(added, _LABELS) or {}) | {names.JOB_UID: uid, names.ROLE: part.role}
+        manifest = part.changed(manifest, with_value(added, _LABELS, labels))
     return _resize(manifest, *merge.sizes) if merge.sizes else manifest
 
 
 def undo_merge(framework: Framework, manifest: Object, merge: Merge) -> Object:
     """Return the manifest without the changes and labels that `apply_merge` added."""
-    for role, path, template in _merged_templates(framework, manifest, merge):
-        template = merge.roles[role].remove_from(template)
+    for part, template in _merged_templates(framework, manifest, merge):
+        template = merge.roles[part.role].remove_from(template)
         present = at(template, _LABELS) or {}
         labels = {key: value for key, value in present.items() if key not in (names.JOB_UID, names.ROLE)}
         template = with_value(template, _LABELS, labels or None)
-        manifest = with_value(manifest, path, with_value(template, ("metadata",), template["metadata"] or None))
+        manifest = part.changed(manifest, with_value(template, ("metadata",), template["metadata"] or None))
     return _resize(manifest, merge.sizes[1], merge.sizes[0], merge.sizes[2]) if merge.sizes else manifest
 
 
@@ -171,10 +171,10 @@ def pinned_node(pod: Object) -> str:
     return str(at(pod, (*_TERMS, 0, "matchFields", -1, "values", 0)) or "")
 
 
-def _merged_templates(framework: Framework, manifest: Object, merge: Merge) -> list[tuple[str, Path, Object]]:
-    """Return the role, the path and the content of each pod template that the merge covers."""
+def _merged_templates(framework: Framework, manifest: Object, merge: Merge) -> list[tuple[RoleLocation, Object]]:
+    """Return the location and the content of each pod template that the merge covers."""
     parts = [part for part in framework.parts(manifest) if part.role in merge.roles] if merge.roles else []
-    return [(part.role, part.template, template) for part in parts if (template := at(manifest, part.template))]
+    return [(part, template) for part in parts if (template := part.changeable(manifest))]
 
 
 def _resize(manifest: Object, before: int, after: int, fields: int) -> Object:

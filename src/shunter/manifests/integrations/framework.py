@@ -20,6 +20,7 @@ from shunter.model.job import Role
 from shunter.model.workloads import ApiKind, Object, PodSet, Workload
 
 _LONGEST_ROLE = 56
+_ADDITIONS = {"metadata": ("labels", "annotations"), "spec": ("nodeSelector", "tolerations", "schedulingGates")}
 _CONTAINERS: Path = ("spec", "containers")
 
 
@@ -56,6 +57,16 @@ class PodsRule(Struct, frozen=True, kw_only=True):
     """The requests of a container that the kind's controller adds to each pod."""
     vital: bool = False
     """Whether the loss of even one of these pods stops the whole job."""
+
+
+class Wrapping(NamedTuple):
+    """Where a kind keeps the whole objects that it makes, such as Jobs, whose templates may never change."""
+
+    each: Path
+    additions: Path
+    """In each component, the list from which its controller adds labels, a node selector and so on to each template."""
+    declared: Path | None
+    """In each component, a list that may give the `path` of each pod template."""
 
 
 class Outcome(NamedTuple):
@@ -95,11 +106,30 @@ class RoleLocation(NamedTuple):
     role: str
     entry: Path
     rule: PodsRule
+    additions: Path | None = None
+    """For a wrapped template, the path of its entry in the list of additions."""
 
     @property
     def template(self) -> Path:
         """The path of the role's pod template."""
         return (*self.entry, *self.rule.template)
+
+    def changeable(self, manifest: Object) -> Object | None:
+        """Return the template that admission may change. For a wrapped one, that is its additions, as a template."""
+        if self.additions is None:
+            return at(manifest, self.template) or None
+        flat = at(manifest, self.additions) or {}
+        return {part: {key: flat[key] for key in keys if key in flat} for part, keys in _ADDITIONS.items()}
+
+    def changed(self, manifest: Object, template: Object) -> Object:
+        """Return the manifest with this in place of what `changeable` gave."""
+        if self.additions is None:
+            return dict(with_value(manifest, self.template, template))
+        path, index = self.additions[:-1], int(self.additions[-1])
+        entries = list(at(manifest, path) or ())
+        entries += [{}] * (index + 1 - len(entries))
+        entries[index] = {key: value for part in _ADDITIONS for key, value in (template.get(part) or {}).items()}
+        return dict(with_value(manifest, path, entries if any(entries) else None))
 
 
 class Framework(Struct, frozen=True, kw_only=True):
@@ -113,6 +143,8 @@ class Framework(Struct, frozen=True, kw_only=True):
     refusals: tuple[tuple[Matcher, str], ...] = ()
     stops: tuple[tuple[Matcher, dict[str, str]], ...] = ()
     """The states in which the kind's controller ignores the suspend flag, each with a status that stops the job."""
+    wraps: Wrapping | None = None
+    """If it has this, the paths of `pods` start at each component."""
 
     @property
     def is_batch_job(self) -> bool:
@@ -132,12 +164,15 @@ class Framework(Struct, frozen=True, kw_only=True):
     def parts(self, manifest: Object) -> list[RoleLocation]:
         """Return the location of each of the job's roles in its manifest."""
         parts: dict[str, RoleLocation] = {}
-        for rule in self.pods:
-            for entry, value in _entries_at(manifest, rule.each):
-                if rule.test.holds(value):
-                    own = at(value, rule.role_from) if rule.role_from else None
-                    role = _role_name([own] if own else [rule.role, *entry[-1:]], parts)
-                    parts[role] = RoleLocation(role, entry, rule)
+        for start, component in _entries_at(manifest, self.wraps and self.wraps.each):
+            before = len(parts)
+            for rule in self.pods:
+                for entry, value in _entries_at(component, rule.each):
+                    if rule.test.holds(value):
+                        own = at(value, rule.role_from) if rule.role_from else None
+                        role = _role_name([own] if own else [rule.role, *entry[-1:]], parts)
+                        additions = self.wraps and (*start, *self.wraps.additions, len(parts) - before)
+                        parts[role] = RoleLocation(role, (*start, *entry), rule, additions)
         return list(parts.values())
 
     def read(self, root: Field, namespace: str) -> Workload:
@@ -149,7 +184,10 @@ class Framework(Struct, frozen=True, kw_only=True):
             field_at(root, test.path).error(reason)
         if refused:
             root.origin.report.raise_problems()
-        sets = [read for part in self.parts(manifest) if (read := _read_role(root, part))]
+        parts = self.parts(manifest)
+        if self.wraps:
+            _check_components(root, manifest, self.wraps, parts)
+        sets = [read for part in parts if (read := _read_role(root, part))]
         if not sets:
             root["spec"].error("asks for no pods, so there is nothing to queue")
             root.origin.report.raise_problems()
@@ -163,6 +201,19 @@ class Framework(Struct, frozen=True, kw_only=True):
         # Its own controller makes no pods for such a job, so it would hold quota for nothing.
         is_elsewhere = root["spec"].peek("managedBy").value == MULTIKUEUE
         return replace(workload, managed_by=MULTIKUEUE) if is_elsewhere else workload
+
+
+def _check_components(root: Field, manifest: Object, wraps: Wrapping, parts: list[RoleLocation]) -> None:
+    """Report each component that has pods which the rules do not find, since those would run with no quota."""
+    for start, component in _entries_at(manifest, wraps.each):
+        own = [part.template[len(start) :] for part in parts if part.entry[: len(start)] == start]
+        found = ["".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:] for path in own]
+        declared = at(component, wraps.declared) if wraps.declared else None
+        field = field_at(root, start)
+        if isinstance(declared, list) and declared and [at(each, ("path",)) for each in declared] != found:
+            field.error(f"declares other pod templates than Shunter can count, which are: {', '.join(found) or 'none'}")
+        elif not found and any(key == "containers" for key, _ in field.walk()):
+            field.error("is of a kind whose pods Shunter cannot count inside another object")
 
 
 def _entries_at(manifest: Object, each: Path | None) -> Iterator[tuple[Path, Any]]:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 
 from shunter.manifests.integrations.batch import JOB
-from shunter.manifests.integrations.framework import CountField, EndRule, Framework, PodsRule
+from shunter.manifests.integrations.framework import CountField, EndRule, Framework, PodsRule, Wrapping
 from shunter.manifests.parsing.documents import read_documents
 from shunter.manifests.parsing.fields import Field, Origin
 from shunter.manifests.parsing.paths import Matcher, Path
@@ -15,7 +15,7 @@ from shunter.model.workloads import ApiKind
 
 __all__ = ["MPI_JOB_V2", "TRAINING_APIS", "Framework", "read_frameworks"]
 
-_BUILT_IN = ("job.yaml", "jobset.yaml", "rayjob.yaml")
+_BUILT_IN = ("job.yaml", "jobset.yaml", "rayjob.yaml", "raycluster.yaml", "rayservice.yaml", "appwrapper.yaml")
 _KIND = re.compile(r"([A-Z][A-Za-z0-9]*)\.(v[0-9][a-z0-9]*)\.([a-z0-9][-a-z0-9.]*)")
 _PATH = re.compile(r"[\w-]+(\.[\w-]+)*")
 _V1_KINDS = ("PyTorchJob", "TFJob", "XGBoostJob", "JAXJob", "PaddleJob", "MXJob", "MPIJob")
@@ -66,17 +66,26 @@ def _parse_documents(text: str, source: str, report: Report) -> Iterator[Field]:
 
 
 def _read_framework(root: Field) -> Framework:
+    serves, wraps = root["serves"].flag(), root["wraps"]
+    endings = [root[key] if serves else root[key].required() for key in ("succeeded", "failed")]
+    succeeded, failed = (tuple(map(_read_end_rule, each.items(least=0 if serves else 1))) for each in endings)
     framework = Framework(
         api=_read_kind(root["kind"].required(), root["plural"]),
         suspend_path=tuple(map(str, _read_path(root["suspend"].required()) or ())),
         pods=tuple(map(_read_pods_rule, root["pods"].required().items(least=1))),
-        succeeded=tuple(map(_read_end_rule, root["succeeded"].required().items(least=1))),
-        failed=tuple(map(_read_end_rule, root["failed"].required().items(least=1))),
+        succeeded=succeeded,
+        failed=failed,
         refusals=tuple(map(_read_refusal, root["refuse"].items())),
         stops=tuple(map(_read_stop, root["stop"].items())),
+        wraps=_read_wrapping(wraps) if wraps else None,
     )
     root.finish()
     return framework
+
+
+def _read_wrapping(field: Field) -> Wrapping:
+    each, additions = (_read_path(field[key].required()) or () for key in ("each", "additions"))
+    return Wrapping(each, additions, _read_path(field["declared"]))
 
 
 def _read_kind(field: Field, plural: Field) -> ApiKind:

@@ -13,12 +13,14 @@ from shunter.manifests.integrations.common import (
     annotation_of,
     build_workload,
     is_gated,
+    job_owner,
     label_of,
     parse_count,
     without_status,
 )
-from shunter.manifests.k8s.kinds import POD
-from shunter.manifests.k8s.names import QUEUE
+from shunter.manifests.integrations.serving import LWS_PREFIX
+from shunter.manifests.k8s.kinds import LEADER_WORKER_SET, POD, STATEFUL_SET
+from shunter.manifests.k8s.names import QUEUE, QUEUED_BY
 from shunter.manifests.k8s.pods import read_pod_set
 from shunter.manifests.parsing.fields import Field
 from shunter.manifests.parsing.objects import read_object
@@ -38,12 +40,32 @@ LONE_ROLE = "main"
 
 def group_of(pod: Object) -> str:
     """Return the name of the pod's group, or ""."""
+    if owner := stateful_set_of(pod):
+        return str(owner["name"])
+    if annotation_of(pod, QUEUED_BY) == LEADER_WORKER_SET.kind:
+        # Each revision of a replica is a job of its own, since its pods may ask for something else.
+        name, index, revision = (
+            label_of(pod, LWS_PREFIX + key) for key in ("name", "group-index", "template-revision-hash")
+        )
+        return f"{name}-{index}-{revision[:5]}" if name else ""
     return label_of(pod, GROUP_NAME) or annotation_of(pod, GROUP_NAME)
+
+
+def stateful_set_of(pod: Object) -> Object | None:
+    """Return the pod's owner reference, if that is to a StatefulSet whose pods are queued as one group."""
+    owner = job_owner(pod, [STATEFUL_SET]) if annotation_of(pod, QUEUED_BY) == STATEFUL_SET.kind else None
+    return owner[1] if owner else None
+
+
+def is_queued_early(pod: Object) -> bool:
+    """Tell whether the pod's group is queued at its full size as soon as one pod exists, as if all were like that."""
+    return annotation_of(pod, _FAST_ADMISSION) == "true" or stateful_set_of(pod) is not None
 
 
 def group_size(pod: Object) -> int | None:
     """Return how many pods the pod's group says that it has, or None if that is absent or not a count."""
-    return parse_count(annotation_of(pod, GROUP_COUNT), MOST_REPLICAS)
+    key = f"{LWS_PREFIX}size" if annotation_of(pod, QUEUED_BY) == LEADER_WORKER_SET.kind else GROUP_COUNT
+    return parse_count(annotation_of(pod, key), MOST_REPLICAS)
 
 
 def read_pod(root: Field, namespace: str) -> Workload:
@@ -56,11 +78,9 @@ def read_pod(root: Field, namespace: str) -> Workload:
         count.error(f"{wanted}, not {count.shown}" if count else wanted)
     elif count and not group:
         count.error(f"needs the label {GROUP_NAME} too")
-    if annotation(_FAST_ADMISSION).value == "true":
-        annotation(_FAST_ADMISSION).warn("ignored: a group is queued once all of its pods exist")
     root["spec"]["nodeName"].refuse("a pod that names its node cannot wait in a queue; use a nodeSelector")
     role, pod_set = read_pod_set(root, LONE_ROLE, 1)
-    if group:
+    if group or annotation(QUEUED_BY).value == LEADER_WORKER_SET.kind:
         role = replace(role, name=f"pod-{hashlib.blake2b(msgspec.json.encode(role), digest_size=3).hexdigest()}")
     return build_workload(root, POD, namespace, [(role, pod_set)])
 
@@ -74,11 +94,11 @@ def read_group_member(pod: Object) -> Workload:
     return read_object(pod, lambda root: read_pod(root, pod["metadata"].get("namespace", DEFAULT_NAMESPACE)))[0]
 
 
-def read_group(name: str, pods: Sequence[Object], members: Sequence[Workload]) -> Workload:
+def read_group(name: str, pods: Sequence[Object], members: Sequence[Workload], size: int) -> Workload:
     """Combine a group's pods into one Workload, with the metadata of the first.
 
-    `members` is what `read_group_member` made of each. Raise NotQueuedError while the group waits for more pods, and
-    InvalidInputError if its pods disagree about their queue or their number.
+    `members` is what `read_group_member` made of each, and `size` is how many pods the group is to have. Raise
+    NotQueuedError while it waits for more pods, and InvalidInputError if they disagree about their queue or number.
     """
     for key, values in (
         (QUEUE, {label_of(pod, QUEUE) for pod in pods}),
@@ -86,8 +106,10 @@ def read_group(name: str, pods: Sequence[Object], members: Sequence[Workload]) -
     ):
         if len(values) > 1:
             raise InvalidInputError(f"the pods of group {name!r} differ in {key}: {', '.join(sorted(values))}")
+    if is_queued_early(pods[0]):
+        members = [members[0]] * size
     # A group that Kueue has started may lack pods because they ended, so only a wholly gated one waits.
-    if len(pods) < (size := group_size(pods[0]) or 1) and all(map(is_gated, pods)):
+    if len(members) < size and all(map(is_gated, pods)):
         raise NotQueuedError(
             "GroupIncomplete", f"group {name!r} has {len(pods)} of its {plural(size, 'pod')}, and waits for the rest"
         )
@@ -101,6 +123,7 @@ def read_group(name: str, pods: Sequence[Object], members: Sequence[Workload]) -
 def can_fill_role(own: Role, role: Role) -> bool:
     """Tell whether a pod that needs `own` may take a place in `role`: it costs the same, and adds no node selector."""
     same_cost = (own.resources, own.share, own.extras) == (role.resources, role.share, role.extras)
+    same_cost = same_cost and own.constraints.claims == role.constraints.claims
     return same_cost and set(own.constraints.node_selector) <= set(role.constraints.node_selector)
 
 

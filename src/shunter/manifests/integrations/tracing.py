@@ -43,10 +43,10 @@ def with_trace_annotations(framework: Framework, manifest: Object, traceparent: 
     """
     given = {key: value for key, value in ((names.TRACEPARENT, traceparent), (names.TRACESTATE, state)) if value}
     for part in framework.parts(manifest):
-        if not (template := at(manifest, part.template)):
+        if not (template := part.changeable(manifest)):
             continue
         present = at(template, _ANNOTATIONS) or {}
         wanted = {key: value for key, value in present.items() if key not in _VARIABLES} | given
         if wanted != present:
-            manifest = with_value(manifest, (*part.template, *_ANNOTATIONS), wanted or None)
+            manifest = part.changed(manifest, with_value(template, _ANNOTATIONS, wanted or None))
     return manifest

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shunter.manifests.integrations import pods
+from shunter.manifests.integrations import pods, serving
 from shunter.manifests.integrations.common import (
     EXEMPT_NAMESPACE,
     GATED_BY,
@@ -22,7 +22,6 @@ from shunter.model.workloads import Object
 
 JOB_CONTROLLERS = ("system:serviceaccount:kube-system:job-controller", "system:kube-controller-manager")
 """The names under which Kubernetes makes the pods of a batch Job."""
-_SERVING_KINDS = ("Deployment", "StatefulSet")
 
 
 def hold_patch(manifest: Object, frameworks: Sequence[Framework], *, trusted: bool = True) -> list[Object]:
@@ -50,11 +49,8 @@ def check_new(manifest: Object, frameworks: Sequence[Framework], namespace: str)
     """Validate a new object, and return its warnings. Raises ManifestError if it could not be queued."""
     if not _has_queue_label(manifest):
         return ()
-    if manifest.get("apiVersion") == "apps/v1" and manifest.get("kind") in _SERVING_KINDS:
-        if label_of(at(manifest, ("spec", "template")), names.QUEUE) == label_of(manifest, names.QUEUE):
-            return ()
-        fix = "its pods are queued one by one, so put the label under spec.template.metadata.labels"
-        raise ManifestError([f"metadata.labels[{names.QUEUE}]: a {manifest['kind']} is not queued; {fix}"])
+    if serving.is_serving(manifest) and (problems := serving.check_serving(manifest)):
+        raise ManifestError(problems)
     framework = _framework_of(manifest, frameworks)
     if _is_pod(manifest):
         read = None if label_of(manifest, names.JOB_UID) and _is_owned_by_job(manifest, frameworks) else pods.read_pod
@@ -94,11 +90,19 @@ def _check_metadata_update(old: Object, new: Object, frameworks: Sequence[Framew
     problems = []
     if label_of(old, names.QUEUE) != label_of(new, names.QUEUE) and not waiting:
         problems.append(f"metadata.labels[{names.QUEUE}]: can change only while the job waits")
+    problems += check_priority_class(old, new)
     if _is_owned_by_job(new, frameworks) and not _is_owned_by_job(old, frameworks):
         problems.append("metadata.ownerReferences: a queued job cannot become part of another")
     if not _gatekeepers(new) <= _gatekeepers(old):
         problems.append(f"metadata.annotations[{GATED_BY}]: names can only be removed from it")
     return problems
+
+
+def check_priority_class(old: Object, new: Object) -> list[str]:
+    """Return why the write is refused, if it takes a job's priority class away, which could raise its priority."""
+    if label_of(old, names.PRIORITY_CLASS) and not label_of(new, names.PRIORITY_CLASS):
+        return [f"metadata.labels[{names.PRIORITY_CLASS}]: cannot be removed; name another class"]
+    return []
 
 
 def _check_pod_update(old: Object, new: Object) -> list[str]:

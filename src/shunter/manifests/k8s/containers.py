@@ -3,7 +3,6 @@
 from shunter.manifests.hami import resources as hami
 from shunter.manifests.k8s.meta import check_key, check_unique
 from shunter.manifests.parsing.fields import Field, near_miss
-from shunter.manifests.refusals import NO_DRA
 from shunter.model.errors import InvalidInputError
 from shunter.model.queues import CPU, MEMORY
 from shunter.model.resources import MIB, CardShare, covering_share
@@ -28,12 +27,12 @@ def check_containers(spec: Field) -> list[str]:
 def check_resources(resources: Field) -> None:
     """Check the names and amounts of a `resources` block, and that no request is above its limit."""
     resources.names()
-    resources["claims"].refuse(NO_DRA)
+    for claim in resources["claims"].items():
+        claim["name"].required().text()
+        claim["request"].text()
     limits, requests = resources["limits"].entries(), resources["requests"].entries()
     for name, amount in (*limits.items(), *requests.items()):
-        if name.startswith(hami.MIG_PREFIX):
-            amount.error(hami.NO_MIG)
-        elif name not in hami.RESOURCE_NAMES:
+        if name not in hami.RESOURCE_NAMES:
             _check_amount(name, amount)
     for name in _STANDARD_RESOURCES:
         if name in limits and name in requests and requests[name].value != limits[name].value:

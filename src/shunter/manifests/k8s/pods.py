@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from shunter.manifests.hami import resources
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.containers import check_containers, check_resources, read_share
+from shunter.manifests.k8s.devices import read_claims
 from shunter.manifests.k8s.meta import (
     METADATA_KEYS,
     read_annotations,
@@ -22,7 +23,6 @@ from shunter.manifests.k8s.requests import Amounts, extras_of, host_ports, mappi
 from shunter.manifests.k8s.topology import read_topology
 from shunter.manifests.parsing.fields import Field
 from shunter.manifests.parsing.objects import plain
-from shunter.manifests.refusals import NO_DRA
 from shunter.model.constraints import NODE_NAME_FIELD, Constraints, Requirement, Selector, selector_of
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import Role
@@ -72,7 +72,8 @@ def read_pod_set(
     constraints = _read_constraints(metadata["annotations"], annotations, spec)
     if topology := read_topology(metadata["annotations"], replicas, slice_size):
         constraints = replace(constraints, topology=topology)
-    unmodelled = _unmodelled_constraint(body)
+    # A topology request is kept by pinning the pods, and a node that lacks the devices then has the job planned anew.
+    unmodelled = _unmodelled_constraint(body) or ("its claims" if constraints.claims and not topology else "")
     if unmodelled and topology and topology.levels:
         metadata["annotations"].warn(
             f"because of {unmodelled}, kube-scheduler chooses the nodes, so the topology may not hold"
@@ -132,8 +133,6 @@ def _check_spec(spec: Field) -> None:
             spec[key].text()
         elif key == "terminationGracePeriodSeconds":
             spec[key].integer(0, 0)
-        elif key == "resourceClaims":
-            spec[key].refuse(NO_DRA)
         elif key == "resources":
             check_resources(spec[key])
 
@@ -154,6 +153,7 @@ def _read_constraints(field: Field, annotations: dict[str, str], spec: Field) ->
         node_selector=selector,
         node_affinity=_read_node_affinity(spec["affinity"]),
         tolerations=read_tolerations(spec["tolerations"], of_pod=True),
+        claims=read_claims(spec["resourceClaims"]),
     )
 
 

@@ -2,10 +2,10 @@
 
 import sys
 
-from shunter.manifests.k8s.meta import check_unique, read_selector
+from shunter.manifests.k8s.meta import check_unique, read_name, read_selector
 from shunter.manifests.kueue.quotas import check_resource_name, read_amount, read_resource_name
 from shunter.manifests.parsing.fields import Field, only_in
-from shunter.manifests.refusals import NO_DRA, NO_MULTIKUEUE
+from shunter.manifests.refusals import NO_MULTIKUEUE
 from shunter.model.queues import Configuration, FairStrategy, ReadyTimeout, Transformation, UsageSharing
 from shunter.model.units import format_duration
 
@@ -32,6 +32,9 @@ _INTEGRATIONS = {
     "jobs.batch": {"batch/job"},
     "jobsets.jobset.x-k8s.io": {"jobset.x-k8s.io/jobset"},
     "rayjobs.ray.io": {"ray.io/rayjob"},
+    "rayclusters.ray.io": {"ray.io/raycluster"},
+    "rayservices.ray.io": {"ray.io/rayservice"},
+    "appwrappers.workload.codeflare.dev": {"workload.codeflare.dev/appwrapper"},
 }
 """For each built-in kind whose pods others make, the names in `integrations.frameworks` that make Kueue manage it."""
 
@@ -45,7 +48,6 @@ def read_configuration(root: Field, name: str, namespace: str) -> Configuration:
         gate.warn("ignored: Shunter has no feature gates")
     root["multiKueue"].refuse(NO_MULTIKUEUE)
     resources = root["resources"]
-    resources["deviceClassMappings"].refuse(NO_DRA)
     excluded, check = resources["excludeResourcePrefixes"], only_in("v1beta2", resources, "quotaCheckStrategy")
     configuration = Configuration(
         fair_strategies=_read_fair_strategies(root["fairSharing"]),
@@ -57,6 +59,7 @@ def read_configuration(root: Field, name: str, namespace: str) -> Configuration:
         manage_unlabelled=root["manageJobsWithoutQueueName"].flag(),
         managed_namespaces=read_selector(root["managedJobsNamespaceSelector"]),
         unmanaged_resources=_read_unmanaged_resources(root["integrations"]),
+        device_classes=_read_device_classes(resources["deviceClassMappings"]),
     )
     if configuration.ignore_uncovered and configuration.excluded_prefixes:
         excluded.error("cannot be used with quotaCheckStrategy IgnoreUndeclared")
@@ -71,6 +74,18 @@ def _read_unmanaged_resources(block: Field) -> tuple[str, ...]:
     listed = block.peek("frameworks")
     names = {entry.text() for entry in listed.items()}
     return tuple(resource for resource, own in _INTEGRATIONS.items() if listed and names.isdisjoint(own))
+
+
+def _read_device_classes(field: Field) -> dict[str, str]:
+    """Read `deviceClassMappings` as the resource that each DeviceClass is charged as."""
+    resources, seen = {}, set[str]()
+    for entry in field.items():
+        resource = read_resource_name(entry["name"].required())
+        entry["sources"].refuse("devices are charged by their number, and not by their counters or capacity")
+        for named in entry["deviceClassNames"].required().items(least=1):
+            check_unique(named, name := read_name(named), seen)
+            resources[name] = resource
+    return resources
 
 
 def _is_enabled(block: Field) -> bool:

@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from difflib import get_close_matches
 
-from shunter.manifests.hami.resources import GPU_MEMORY_PERCENT, MIG_PREFIX, NO_MIG
+from shunter.manifests.hami.resources import GPU_MEMORY_PERCENT
 from shunter.manifests.k8s.containers import is_standard_resource
 from shunter.manifests.k8s.meta import check_key, check_unique, read_name
 from shunter.manifests.k8s.requests import LARGEST
@@ -77,9 +77,7 @@ def read_weight(spec: Field) -> float:
 
 
 def check_resource_name(field: Field, name: str) -> str:
-    """Report the name on `field` if it is not valid or is a MIG profile, and return it."""
-    if name.startswith(MIG_PREFIX):
-        field.error(NO_MIG)
+    """Report the name on `field` if it is not valid, and return it."""
     return check_key(field, name, "resource name")
 
 

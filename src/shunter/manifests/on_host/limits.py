@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from shunter.manifests.hami.resources import MIG_PREFIX, NO_MIG
 from shunter.manifests.k8s.requests import container_named, is_sidecar, mappings
 from shunter.manifests.kubeflow.kinds import TRAINING_KINDS
 from shunter.manifests.on_host.contained import container_mounts, containers_to_run, image_and_pull_policy
 from shunter.manifests.on_host.pods import build_pods, job_on_one_machine
 from shunter.manifests.on_host.programs import LOOPBACK, ContainerProgram, PodContext, container_program
+from shunter.manifests.refusals import NO_DRA_HERE
 from shunter.model.errors import InvalidInputError
 from shunter.model.job import Job, Role, check_name
 from shunter.model.resources import Node
@@ -150,7 +152,12 @@ def _pod_limitations(role: Role, spec: Object, main: Object, contained: bool) ->
     if ignored:
         yield Limitation(_ignored_message(", ".join(dict.fromkeys(ignored))), False)
     for name, _ in role.extras:
-        yield Limitation(f"{name} counts against quota, and is not set aside on one machine", False)
+        if name.startswith(MIG_PREFIX):
+            yield Limitation(f"{name}: {NO_MIG}")
+        else:
+            yield Limitation(f"{name} counts against quota, and is not set aside on one machine", False)
+    if role.constraints.claims:
+        yield Limitation(f"resourceClaims: {NO_DRA_HERE}")
 
 
 def _check_text(program: ContainerProgram) -> None:

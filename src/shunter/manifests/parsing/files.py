@@ -7,18 +7,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shunter.manifests.k8s.meta import namespace_fault, read_metadata, read_name, read_namespace_name
+from shunter.manifests.k8s.names import QUEUE
 from shunter.manifests.katib.names import COMPONENT_LABEL, TRIAL_TEMPLATES
 from shunter.manifests.katib.template import PLACEHOLDER_START
-from shunter.manifests.kinds import API_VERSIONS, KINDS, WORK_KINDS, key_of
+from shunter.manifests.kinds import API_VERSIONS, FRAMEWORKS, KINDS, WORK_KINDS, key_of
 from shunter.manifests.parsing.documents import YamlNode, read_documents
 from shunter.manifests.parsing.fields import Field, Origin, near_miss
 from shunter.manifests.parsing.problems import ManifestError, Report, clip
 from shunter.manifests.refusals import (
     NOT_QUEUED,
+    REFUSED_HERE,
     REFUSED_KINDS,
-    UNQUEUED_KINDS,
     expects_a_queue,
-    refuse_devices,
 )
 from shunter.model.errors import InvalidInputError
 from shunter.model.text import decode_text
@@ -107,7 +107,11 @@ def _objects_in(
     name = root.peek("metadata").peek("name").value
     root.origin.subject = clip(f"{kind} {name}" if name and isinstance(name, str) else kind)
     root.origin.version = api_version.rpartition("/")[2]
-    if kind in API_VERSIONS:
+    # What a queue demands of another controller's kind, such as a fixed size, is nothing to one that names no queue.
+    is_unqueued = kind in FRAMEWORKS and kind != "Job" and not root.peek("metadata").peek("labels").peek(QUEUE)
+    if on_cluster and is_unqueued and api_version in API_VERSIONS[kind]:
+        yield _identify_ordinary(root, kind, api_version, namespace)
+    elif kind in API_VERSIONS:
         yield from _identify(root, kind, api_version, namespace)
     elif kind.endswith("List") and root.peek("items").node is not None:
         root.ignore("metadata")
@@ -124,12 +128,10 @@ def _objects_in(
         yield from _unwrap_configuration(root, namespace)
     elif kind in REFUSED_KINDS:
         root.error(REFUSED_KINDS[kind])
-        refuse_devices(root)
     elif kind == "List" or kind.removesuffix("List") in API_VERSIONS:
         root["items"].error("is required")
-    elif expects_a_queue(root, kind) if on_cluster else kind in UNQUEUED_KINDS:
-        root.error(NOT_QUEUED)
-        refuse_devices(root)
+    elif expects_a_queue(root, kind) if on_cluster else kind in REFUSED_HERE:
+        root.error(NOT_QUEUED if on_cluster else REFUSED_HERE[kind])
     elif on_cluster and not _is_misspelt(kind, api_version):
         yield _identify_ordinary(root, kind, api_version, namespace)
     else:

@@ -18,6 +18,7 @@ from shunter.kube.workqueue import WorkQueue
 from shunter.manifests.k8s.names import JOB_UID, WRITTEN
 from shunter.manifests.kueue import check_states, workloads
 from shunter.manifests.kueue.conversion import OLD, to_old
+from shunter.model.job import PART_OF_ANOTHER
 from shunter.model.status import JobStatus
 from shunter.model.views import Reason
 from shunter.model.workloads import ApiKind, Object
@@ -61,6 +62,8 @@ class WorkloadWriter:
 
     def job_changed(self, tracked: TrackedJob) -> None:
         """Have the job's Workload brought up to date."""
+        if tracked.job.queue == PART_OF_ANOTHER:
+            return
         key = self._key_of(tracked)
         if not tracked.gone:
             self._jobs[key] = tracked
@@ -74,7 +77,7 @@ class WorkloadWriter:
     async def run(self) -> None:
         """Write the Workloads until cancelled. Call it once the tracker has restored its jobs."""
         for tracked in self._tracker.jobs.values():
-            self._jobs[self._key_of(tracked)] = tracked
+            self.job_changed(tracked)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._work.run())
             while True:

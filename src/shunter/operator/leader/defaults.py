@@ -8,11 +8,13 @@ from shunter.kube.upstream_controllers import HAMI
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.k8s.pod_defaults import is_extended
 from shunter.model.errors import InvalidInputError
-from shunter.model.job import DEFAULT_PRIORITY_CLASS, Job, Role
+from shunter.model.job import DEFAULT_PRIORITY_CLASS, PART_OF_ANOTHER, Job, Role, StoredPod
+from shunter.model.resources import Resources
 from shunter.model.workloads import Workload
 from shunter.operator.jobs.interface import JobKey, OperatorContext
 from shunter.operator.jobs.memo import PriorityEdit
 from shunter.operator.kueue.catalog import QueueObjects
+from shunter.operator.leader.devices import Devices
 from shunter.operator.leader.pod_defaults import PodDefaults
 
 
@@ -20,9 +22,14 @@ class JobDefaults:
     """Applies the cluster's priorities, GPU sharing and pod defaults to jobs."""
 
     def __init__(
-        self, context: OperatorContext, queues: QueueObjects, exporters: tuple[str, ...], defaults: PodDefaults
+        self,
+        context: OperatorContext,
+        queues: QueueObjects,
+        exporters: tuple[str, ...],
+        defaults: PodDefaults,
+        devices: Devices,
     ) -> None:
-        self._queues, self._exporters, self._defaults = queues, exporters, defaults
+        self._queues, self._exporters, self._defaults, self._devices = queues, exporters, defaults, devices
         self._sharing, self._autoscaled = context.sharing, context.options.autoscaled
         self._hami_runs, self._needs_extender = partial(context.upstream_of, HAMI), context.needs_extender
 
@@ -82,6 +89,10 @@ class JobDefaults:
         """Return the role under the cluster's GPU sharing, and unplaced if another scheduler chooses its nodes."""
         if pod_set := workload.pod_sets.get(role.name):
             role = self._sharing.adjust_role(role, pod_set.template)
+        if workload.job.queue == PART_OF_ANOTHER:
+            return replace(role, placed=False, stored=StoredPod(Resources()))
+        if self._devices.stand_behind(role):
+            role = replace(role, placed=False)
         # HAMi's scheduler would not give a share the card that was planned.
         if self._autoscaled or workload.job.gang_scheduler or (role.share and self._hami_runs()):
             role = replace(role, placed=False)
@@ -97,6 +108,8 @@ class JobDefaults:
             through_extender = bool(extended and sharing.uses_our_scheduler(pod_set.template))
             namespace = workload.job.namespace
             stored = self._defaults.predict_pod(role, pod_set, namespace, through_extender=through_extender)
+        if role.constraints.claims:
+            stored = replace(stored, devices=self._devices.claimed_by(role, workload.job.namespace))
         if role.extras and (self._hami_runs() or not sharing.uses_our_scheduler(pod_set.template)):
             # Another scheduler may give out resources that no node lists, such as the memory of a device.
             unknown = any(is_extended(name) and self._defaults.no_node_has(name) for name, _ in role.extras)

@@ -13,6 +13,7 @@ from prometheus_client import Counter as CounterMetric
 from shunter.core.admission.card_quotas import CardQuota
 from shunter.core.control import events
 from shunter.install.runtimes import BuiltInRuntimes
+from shunter.install.scope import Scope
 from shunter.kube.api.async_client import Api
 from shunter.kube.gpu_sharing import terms_of
 from shunter.kube.informer import Watches
@@ -33,6 +34,7 @@ from shunter.operator.extender.extender import Extender
 from shunter.operator.extender.quotas import CardQuotas
 from shunter.operator.extender.scheduler_lease import SchedulerLease
 from shunter.operator.jobs import integrations
+from shunter.operator.jobs.integrations.owners import JobIndex
 from shunter.operator.jobs.interface import JobAdapter, JobKey, OperatorContext
 from shunter.operator.jobs.training.adapter import training_adapters
 from shunter.operator.kueue.catalog import QueueObjects
@@ -41,6 +43,7 @@ from shunter.operator.kueue.status import QueueStatuses
 from shunter.operator.kueue.workloads import WorkloadWriter
 from shunter.operator.leader.default_queue import DefaultQueueWebhook
 from shunter.operator.leader.defaults import JobDefaults
+from shunter.operator.leader.devices import Devices
 from shunter.operator.leader.dry_runs import DryRuns
 from shunter.operator.leader.nodes import NodeInventory
 from shunter.operator.leader.pod_defaults import PodDefaults
@@ -102,7 +105,8 @@ class Leader:
             context, lambda name: self._tracker.recount_namespace(name), lambda key: self._tracker.recount_job(key)
         )
         self._pod_defaults = PodDefaults(self._watches, self._nodes, sharing.config, self._dry_runs)
-        defaults = JobDefaults(context, self._queues, self._spans.exporters, self._pod_defaults)
+        devices = Devices(self._watches, self._on_devices)
+        defaults = JobDefaults(context, self._queues, self._spans.exporters, self._pod_defaults, devices)
         hooks = TrackerHooks(
             defaults,
             self._upstream_for,
@@ -120,8 +124,9 @@ class Leader:
         self._watches.add(POD, self._on_pod)
         self._quotas = CardQuotas(self._watches, sharing.config, self._on_settings)
         self.extender = Extender(context, tracker, self._inventory, self._quotas)
-        others = integrations.adapters(context)
-        training = training_adapters(context, tracker.wake_unqueued, self._on_owned)
+        index = JobIndex(context, Scope.of(options).frameworks)
+        others = integrations.adapters(context, index)
+        training = training_adapters(context, index, tracker.wake_unqueued, self._on_owned)
         tracker.adapters = {adapter.kind.framework: adapter for adapter in (*training, *others)}
         quiet = {adapter.kind.framework for adapter in others}
         self._reconciler = JobReconciler(context, tracker, self._spans.send, quiet, self._workloads.job_changed)
@@ -299,6 +304,10 @@ class Leader:
         self._default_queue.wake()
         self._tracker.wake_unqueued()
         self._tracker.sync_soon()
+
+    def _on_devices(self, namespace: str) -> None:
+        self._tracker.recount_namespace(namespace)
+        self._tracker.wake_unqueued()
 
     def _on_settings(self) -> None:
         self._queues_changed = True

@@ -20,7 +20,7 @@ from shunter.kube.operator_options import CONFIGURATION_KEY, KindName, Options
 from shunter.kube.record import NewerRecordError, annotations_of, read_record
 from shunter.kube.upstream_controllers import KUEUE as UPSTREAM_KUEUE
 from shunter.kube.upstream_controllers import UpstreamControllers
-from shunter.manifests.integrations import webhook
+from shunter.manifests.integrations import serving, webhook
 from shunter.manifests.integrations.common import is_gated, job_owner, label_of, without_status
 from shunter.manifests.integrations.framework import Framework
 from shunter.manifests.integrations.frameworks import TRAINING_APIS
@@ -73,6 +73,8 @@ class Admission:
         """Protect a job's record, hold a new queued job until it is admitted, and normalize an Experiment."""
         if request.framework == EXPERIMENT.framework and not self._upstream.owner_of(request.framework):
             return Verdict(patch=json_patch(request.new, experiments.normalize_experiment(request.new)))
+        if serving.is_serving(request.new) and not self._upstream.owner_of(UPSTREAM_KUEUE):
+            return Verdict(patch=json_patch(request.new, serving.hand_down(request.old, request.new)))
         by_label = request.framework in self._queued
         if not (by_label or request.framework in self._training):
             return Verdict()
@@ -176,6 +178,7 @@ class Admission:
 
         refused = trainjob.check_update(old, new) if old and kind.api == _TRAIN_JOB else []
         refused += mpi_over_ssh.check_update(old, new) if old and kind.api.kind == mpi_over_ssh.INFO.kind else []
+        refused += webhook.check_priority_class(old, new) if old else []
         if old and is_admitted(old):
             refused += check_queue(old, new)
             if old.get("spec") != new.get("spec"):

@@ -14,6 +14,7 @@ from shunter.kube.pods.disruptions import has_succeeded
 from shunter.kube.record import read_record
 from shunter.manifests.integrations.admitted import admission_additions
 from shunter.manifests.integrations.common import (
+    GATED_BY,
     NotQueuedError,
     annotation_of,
     check_gatekeepers,
@@ -21,10 +22,19 @@ from shunter.manifests.integrations.common import (
     job_owner,
     label_of,
 )
-from shunter.manifests.integrations.pods import RETRIABLE, SERVING, can_fill_role, group_of, read_group
+from shunter.manifests.integrations.pods import (
+    RETRIABLE,
+    SERVING,
+    can_fill_role,
+    group_of,
+    group_size,
+    read_group,
+    stateful_set_of,
+)
 from shunter.manifests.k8s import names
-from shunter.manifests.k8s.kinds import POD
+from shunter.manifests.k8s.kinds import POD, STATEFUL_SET
 from shunter.manifests.k8s.meta import is_valid_name
+from shunter.manifests.kueue.workloads import workload_name
 from shunter.manifests.parsing.paths import with_value
 from shunter.model.errors import ShunterError
 from shunter.model.status import JobStatus
@@ -46,7 +56,7 @@ _JOB = "shunter/job"
 _KUEUE_MARK = "kueue.x-k8s.io/managed"
 _POD_RECREATORS = (
     ApiKind("apps", "v1", "ReplicaSet", "replicasets"),
-    ApiKind("apps", "v1", "StatefulSet", "statefulsets"),
+    STATEFUL_SET,
 )
 _RECORD_COPIES = 2
 _REPLACEMENT_SECONDS = 60
@@ -60,6 +70,7 @@ class PodAdapter(JobAdapter):
         self.kind, self._index, self._sharing = POD, index, context.sharing
         self._groups: dict[JobKey, PodGroup] = {}
         self._leftovers: dict[JobKey, Object] = {}
+        self._sets = context.watches.add(STATEFUL_SET, self._set_changed, selector=names.QUEUE, required=False)
         context.pods.listen(self._changed)
         for pod in context.pods.by_uid.values():
             self._changed(None, pod)
@@ -77,6 +88,8 @@ class PodAdapter(JobAdapter):
         return list(manifest[_JOB][2])
 
     def workload_name(self, manifest: Object) -> str:
+        if owner := stateful_set_of(manifest):
+            return workload_name(STATEFUL_SET, owner["name"], owner["uid"])
         group = group_of(manifest)
         return group if is_valid_name(group) else super().workload_name(manifest)
 
@@ -99,7 +112,9 @@ class PodAdapter(JobAdapter):
                     "outside any queue; Shunter's webhook adds the gate, or the pod may list it under schedulingGates",
                 )
         members = [group.read(pod) for pod in pods]
-        workload = read_group(name, pods, members) if (name := group_of(pods[0])) else members[0]
+        workload = (
+            read_group(name, pods, members, self._size_of(pods[0])) if (name := group_of(pods[0])) else members[0]
+        )
         trace = workload.job.trace if workload.job.trace.parent_id else replace(workload.job.trace, trace_id=uid)
         return replace(workload, job=replace(workload.job, uid=uid, trace=trace))
 
@@ -128,7 +143,7 @@ class PodAdapter(JobAdapter):
             if is_done and (step := slots.step_of(pod)):
                 started = slots.report_up([step], pod_status.started_at(pod))
                 return started or slots.report_succeeded([step], pod_status.ended_at(pod))
-        if pod_reports := slots.pod_reports() or slots.unseen_starts(pods):
+        if pod_reports := slots.pod_reports() or slots.unseen_starts(pods) or self._rescaled(tracked, slots):
             return pod_reports
         if (lost := _group_loss(pods, slots)) and lost[0] <= now:
             return slots.report_failed(_group_failure(lost[1], slots.step_of(lost[1])), pod_status.ended_at(lost[1]))
@@ -186,6 +201,30 @@ class PodAdapter(JobAdapter):
         """
         if pod := self._leftovers.get(manifest[_JOB][0]):
             await self._patch_pod(pod, pod)
+
+    def _size_of(self, pod: Object) -> int:
+        """Return how many pods the pod's group is to have. A StatefulSet's can change, even through `kubectl scale`."""
+        if (owner := stateful_set_of(pod)) is None:
+            return group_size(pod) or 1
+        if (found := self._sets.get(pod["metadata"]["namespace"], owner["name"])) is None:
+            raise NotQueuedError("GroupIncomplete", f"its StatefulSet {owner['name']!r} is gone, or names no queue")
+        return int(max(1, found["spec"]["replicas"]))
+
+    def _rescaled(self, tracked: TrackedJob, slots: PodSlots) -> list[events.Report]:
+        """Report what has changed in a running StatefulSet: it gives back room, or queues again if it needs more."""
+        pods, role = tracked.manifest[_JOB][2], tracked.job.roles[0].name
+        if not ((owner := stateful_set_of(pods[0])) and self._sets.get(tracked.key.namespace, owner["name"])):
+            return []
+        if (size := self._size_of(pods[0])) > len(slots.places):
+            return slots.report_displaced(f"its StatefulSet was scaled up to {size} pods", ())
+        if any(is_gated(pod) and not slots.roles_of(pod) and not annotation_of(pod, GATED_BY) for pod in pods):
+            return slots.report_displaced("its StatefulSet's new pods ask for other resources", ())
+        return slots.report_succeeded(slots.spare_steps({role: size}))
+
+    def _set_changed(self, old: Object | None, new: Object | None) -> None:
+        """Wake the group of a StatefulSet that has changed."""
+        metadata = (new or old or {})["metadata"]
+        self._wake(JobKey(POD.framework, metadata["namespace"], _GROUP + metadata["name"]))
 
     def _job_object(self, key: JobKey) -> Object | None:
         """Return the object that stands for a pod group's job: the pod with its record, with the key `_JOB` added."""

@@ -12,7 +12,7 @@ from shunter.kube.pods import status as pod_status
 from shunter.kube.pods.cache import has_ended
 from shunter.kube.record import read_record, uid_of
 from shunter.manifests.integrations.common import annotation_of, is_gated, label_of
-from shunter.manifests.integrations.pods import group_of, group_size, read_group_member
+from shunter.manifests.integrations.pods import group_of, group_size, is_queued_early, read_group_member
 from shunter.manifests.k8s import names
 from shunter.model.job import Job
 from shunter.model.status import JobStatus
@@ -73,7 +73,8 @@ class PodGroup:
         if not members or not group_of(members[0]):
             return uid_of(members[0]) if members else "", members
         members = members[: (size := group_size(members[0]) or len(members))]
-        identity = [uid_of(pod) for pod in members] if len(members) == size else ["part", uid_of(members[0])]
+        is_whole = len(members) == size and not is_queued_early(members[0])
+        identity = [uid_of(pod) for pod in members] if is_whole else ["part", uid_of(members[0])]
         return hashlib.blake2b(" ".join(identity).encode(), digest_size=16).hexdigest(), members
 
     def _remaining_members(self, own: list[Object], unqueued: list[Object], now: float) -> list[Object]:

@@ -6,9 +6,9 @@ from functools import partial
 from shunter.kube.pods.cache import has_ended, owners_of
 from shunter.kube.pods.disruptions import disruption_of
 from shunter.kube.record import uid_of
-from shunter.manifests.integrations.common import EXEMPT_NAMESPACE, annotation_of, is_gated, job_owner
+from shunter.manifests.integrations.common import EXEMPT_NAMESPACE, annotation_of, is_gated, job_owner, label_of
 from shunter.manifests.integrations.frameworks import TRAINING_APIS, Framework
-from shunter.manifests.k8s.names import QUEUE
+from shunter.manifests.k8s.names import JOB_UID, QUEUE, STEP
 from shunter.manifests.parsing.paths import at
 from shunter.model.workloads import Object
 from shunter.operator.jobs.interface import JobKey, OperatorContext
@@ -23,6 +23,7 @@ class JobIndex:
     def __init__(self, context: OperatorContext, frameworks: Sequence[Framework]) -> None:
         self._wake, self._pods = context.wake, context.pods
         self._exempt = (EXEMPT_NAMESPACE, context.options.system_namespace)
+        self.frameworks = frameworks
         self._kinds = [each.api for each in frameworks]
         self._jobs: dict[tuple[str, str], tuple[Framework, Object]] = {}
         self._children: dict[str, set[JobKey]] = {}
@@ -45,16 +46,28 @@ class JobIndex:
     def may_run(self, namespace: str, owner: Object) -> bool:
         """Tell whether this owner is a queued job that has been started, so that its child jobs may run."""
         framework, manifest = self._jobs.get((namespace, owner["uid"].replace("-", "")), (None, {}))
-        if framework is None or self.owner_of(manifest):
+        if framework is None or framework.is_suspended(manifest) or framework.end(manifest):
             return False
-        return not framework.is_suspended(manifest) and not framework.end(manifest)
+        outer = self.owner_of(manifest)
+        return outer is None or (
+            not framework.wraps and bool(self.wrapper_of(manifest)) and self.may_run(namespace, outer)
+        )
+
+    def wrapper_of(self, manifest: Object) -> Object | None:
+        """Return the owner reference to the queued job, such as an AppWrapper, that has this object as a component."""
+        owner = self.owner_of(manifest)
+        known = self._jobs.get((manifest["metadata"]["namespace"], owner["uid"].replace("-", ""))) if owner else None
+        return owner if known and known[0].wraps else None
 
     def has_owning_job(self, pod: Object) -> bool:
         """Tell whether the pod is some job's, and so is not queued by itself."""
         namespace = pod["metadata"]["namespace"]
         if any((namespace, uid) in self._jobs for uid in owners_of(pod)):
             return True
-        return not is_gated(pod) and job_owner(pod, (*self._kinds, *TRAINING_APIS)) is not None
+        if is_gated(pod) or (owner := job_owner(pod, (*self._kinds, *TRAINING_APIS))) is None:
+            return False
+        # One that was queued by itself, since its owner names no queue, has been given a step of its own job.
+        return not annotation_of(pod, STEP) or label_of(pod, JOB_UID) == owner[1]["uid"].replace("-", "")
 
     def pods_of(self, framework: Framework, manifest: Object) -> list[Object]:
         """Return the job's pods, with those that were made while Kueue ran it."""
@@ -122,5 +135,5 @@ class JobIndex:
 
 def _kueue_workload(framework: Framework, manifest: Object) -> str:
     """Return the name of the Workload that Kueue wrote on the job's templates, or ""."""
-    names = (annotation_of(at(manifest, part.template), _KUEUE_WORKLOAD) for part in framework.parts(manifest))
+    names = (annotation_of(part.changeable(manifest) or {}, _KUEUE_WORKLOAD) for part in framework.parts(manifest))
     return next(filter(None, names), "")

@@ -34,7 +34,7 @@ class PodSlots:
     def __init__(
         self, tracked: TrackedJob, pods: Sequence[Object], roles_of: Callable[[Object], Sequence[str]], now: float
     ) -> None:
-        self._tracked, self._status, self._roles_of, self._now = tracked, tracked.status, roles_of, now
+        self._tracked, self._status, self.roles_of, self._now = tracked, tracked.status, roles_of, now
         self._pods = pods
         live = {pod["metadata"]["uid"]: pod for pod in pods if pod_status.is_live(pod, now)}
         steps = set(self._status.live_steps())
@@ -81,7 +81,7 @@ class PodSlots:
 
     def unseen_starts(self, pods: Iterable[Object]) -> list[events.Report]:
         """Report as up the steps of pods that were over before they were seen to run."""
-        ran = Counter(role for pod in pods if pod_status.has_run(pod) for role in self._roles_of(pod)[:1])
+        ran = Counter(role for pod in pods if pod_status.has_run(pod) for role in self.roles_of(pod)[:1])
         pending, steps = self.pending(), []
         ran.subtract(place.role for place in self._status.plan)
         ran.update(self.places[step].role for step in pending)
@@ -144,7 +144,7 @@ class PodSlots:
                 others.append(pod)
         sizes = Counter(place.role for place in self._status.plan)
         for pod in list(filter(is_gated, others)):
-            step = next((f"{role}-{_rank_of(pod, sizes[role])}" for role in self._roles_of(pod)), "")
+            step = next((f"{role}-{_rank_of(pod, sizes[role])}" for role in self.roles_of(pod)), "")
             if step in self.places and step not in self.taken:
                 self.taken[step] = pod
                 others.remove(pod)
@@ -156,7 +156,7 @@ class PodSlots:
             for pod in list(others):
                 if on_its_node and not node_of(pod):
                     continue
-                choices = (free.get((role, node_of(pod) if on_its_node else None), []) for role in self._roles_of(pod))
+                choices = (free.get((role, node_of(pod) if on_its_node else None), []) for role in self.roles_of(pod))
                 if step := next(self._free_among(choices), None):
                     self.taken[step] = pod
                     others.remove(pod)

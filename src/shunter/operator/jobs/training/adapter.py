@@ -18,10 +18,12 @@ from shunter.manifests.kubeflow.kinds import TRAINING_KINDS
 from shunter.manifests.kubeflow.trainjob import RUNTIME_KINDS, TRAIN_JOB_KIND
 from shunter.manifests.parsing.objects import read_object
 from shunter.manifests.parsing.paths import at, with_value
+from shunter.model.job import PART_OF_ANOTHER
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus
 from shunter.model.views import Reason
 from shunter.model.workloads import Object, Workload
+from shunter.operator.jobs.integrations.owners import JobIndex
 from shunter.operator.jobs.interface import JobAdapter, JobKey, OperatorContext, TrackedJob
 from shunter.operator.jobs.memo import Memo
 from shunter.operator.jobs.training import podgroups
@@ -35,7 +37,7 @@ _GC_FINALIZERS = {"orphan", "foregroundDeletion"}
 
 
 def training_adapters(
-    context: OperatorContext, on_runtimes: Callable[[], None], on_owned: OnChange
+    context: OperatorContext, index: JobIndex, on_runtimes: Callable[[], None], on_owned: OnChange
 ) -> list[JobAdapter]:
     """Make an adapter for each Kubeflow training kind that is turned on, and add the watches that they share."""
     kinds = [kind for name, kind in TRAINING_KINDS.items() if context.options.handles(name)]
@@ -53,16 +55,22 @@ def training_adapters(
 
     groups = watches.add(group_kind, on_deleted, required=False) if group_kind else None
     watches.add(SERVICE, on_deleted, selector=names.JOB_UID, required=False)
-    return [TrainingAdapter(kind, context, runtimes, groups) for kind in kinds]
+    return [TrainingAdapter(kind, context, index, runtimes, groups) for kind in kinds]
 
 
 class TrainingAdapter(JobAdapter):
     """The adapter of one Kubeflow training kind, such as PyTorchJob or TrainJob."""
 
     def __init__(
-        self, kind: TrainingKind, context: OperatorContext, runtimes: dict[str, Watch], groups: Watch | None
+        self,
+        kind: TrainingKind,
+        context: OperatorContext,
+        index: JobIndex,
+        runtimes: dict[str, Watch],
+        groups: Watch | None,
     ) -> None:
         self._kind, self._context, self._runtimes, self._groups = kind, context, runtimes, groups
+        self._index = index
         self.kind, self._watch = kind.api, context.watches.add(kind.api, self._changed)
         self._job_sets = JobSets(context) if kind is TRAIN_JOB_KIND else None
         if groups:
@@ -106,7 +114,9 @@ class TrainingAdapter(JobAdapter):
         is_held = workload.suspended and names.QUEUE in (metadata.get("labels") or ())
         if is_held and (self._context.upstream_of(KUEUE) or (is_new and memo.queue_holds_flag is None)):
             memo.queue_holds_flag = metadata["generation"]
-        return replace(workload, job=replace(workload.job, gang_scheduler=self._context.options.gang_scheduler))
+        queue = PART_OF_ANOTHER if self._index.wrapper_of(manifest) else workload.job.queue
+        job = replace(workload.job, queue=queue, gang_scheduler=self._context.options.gang_scheduler)
+        return replace(workload, job=job)
 
     def is_over(self, manifest: Object) -> bool:
         return self._kind.is_over(manifest)
@@ -119,9 +129,16 @@ class TrainingAdapter(JobAdapter):
         return tuple(filter(None, map(node_of, live))) if live else None
 
     def is_suspended_by_user(self, tracked: TrackedJob) -> bool:
-        """Tell whether the user has set the suspend flag, or has deleted a job that a finalizer still holds."""
+        """Tell whether the user has set the suspend flag, or has deleted a job that a finalizer still holds.
+
+        A job that is part of another also counts as suspended while that one may not run.
+        """
         if "deletionTimestamp" in tracked.manifest["metadata"]:
             return True
+        if tracked.job.queue == PART_OF_ANOTHER:
+            wrapper = self._index.wrapper_of(tracked.manifest)
+            if not (wrapper and self._index.may_run(tracked.key.namespace, wrapper)):
+                return True
         return bool(at(tracked.manifest, self._kind.suspend_path)) and not self._flag_is_ours(tracked)
 
     def observe(self, tracked: TrackedJob, now: float) -> Iterable[events.Report]:
@@ -132,6 +149,8 @@ class TrainingAdapter(JobAdapter):
         attempt = tracked.state(TrainingState).attempt(status.attempt)
         pods = pods_by_step(tracked, self._context.pods, status.attempt)
         yield from Observation(tracked, attempt, pods, now).reports(self._context.lost_nodes)
+        if tracked.job.queue == PART_OF_ANOTHER:
+            tracked.claimed.clear()
         if status.awaits_launch and (pods or self._gang_may_start(tracked)):
             yield events.ReadyToLaunch(tracked.job.uid, status.attempt)
 

@@ -7,10 +7,12 @@ from shunter.kube.api.async_client import Api
 from shunter.kube.api.errors import ApiError
 from shunter.kube.pods.cache import has_ended
 from shunter.manifests.integrations.admitted import admission_additions, avoid_nodes, pin_to_node
+from shunter.manifests.integrations.common import label_of
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.k8s.times import parse_time
 from shunter.manifests.katib.injection import CollectorOptions, inject
+from shunter.model.job import PART_OF_ANOTHER
 from shunter.model.resources import Assignment
 from shunter.model.status import JobStatus
 from shunter.model.workloads import Object, PodSet
@@ -48,6 +50,9 @@ def build_pod(
     """
     job, pod = tracked.job, with_owner({"apiVersion": "v1", "kind": "Pod", **pod}, tracked)
     pod["metadata"]["labels"][names.ROLE] = place.role
+    if job.queue == PART_OF_ANOTHER:
+        # The job that holds their room finds its pods by the labels that it gave the template.
+        pod["metadata"]["labels"] |= {key: label_of(pod_set.template, key) for key in (names.JOB_UID, names.ROLE)}
     ours = {names.STEP: place.step, names.ATTEMPT: str(status.attempt), names.CONTAINER: pod_set.container}
     pod["metadata"]["annotations"] = pod["metadata"]["annotations"] | ours
     variables = {

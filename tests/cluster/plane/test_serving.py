@@ -1,0 +1,209 @@
+"""Kinds that serve and never end. Kubernetes' own controllers are real, and the tests stand in for the others."""
+
+import pytest
+
+from shunter.kube.record import read_record
+from tests.cluster.harness import name_of, stays, wait_until
+from tests.cluster.plane.installing import Installed, complaints, refused
+from tests.cluster.plane.test_frameworks import make_pods, set_status
+from tests.cluster.plane.training import pytorch_job
+from tests.cluster.queueing import HIGH, furnish, make_queue, open_crd, reaches, workload_of
+from tests.manifests.queued_samples import QUEUE, job, owned, ray_job, template
+
+LWS = "leaderworkerset.sigs.k8s.io/"
+VERSIONS = {
+    "RayCluster": "ray.io/v1",
+    "RayService": "ray.io/v1",
+    "AppWrapper": "workload.codeflare.dev/v1beta2",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io/v1",
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def running(plane, crds, cluster, module_kubelet, module_operator):
+    plane.install_crds(*(open_crd(kind, f"{kind.lower()}s", version) for kind, version in VERSIONS.items()))
+    furnish(cluster, module_kubelet)
+    installed = Installed(plane, module_operator)
+    operator = installed.start()
+    installed.wait_until_called()
+    module_kubelet.automate()
+    yield operator
+    assert not complaints(operator)
+
+
+def queued(kind, **spec):
+    metadata = {"name": "web", "labels": {QUEUE: "main"}}
+    return {"apiVersion": VERSIONS.get(kind, "apps/v1"), "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def server(kind, replicas, cpu="1", **spec):
+    pods = template(cpu, restartPolicy="Always") | {"metadata": {"labels": {"app": "web"}}}
+    return queued(kind, replicas=replicas, selector={"matchLabels": {"app": "web"}}, template=pods, **spec)
+
+
+def wait_for_pods(kube, running, gated=0, selector="app=web"):
+    def counted():
+        pods = kube.list("Pod", selector)
+        up = [pod for pod in pods if pod["status"]["phase"] == "Running" and "deletionTimestamp" not in pod["metadata"]]
+        return len(up), sum(bool(pod["spec"].get("schedulingGates")) for pod in pods)
+
+    wait_until(lambda: counted() == (running, gated), f"{running} pods to run and {gated} to wait", 45)
+    return counted
+
+
+def test_a_deployments_pods_are_queued_one_by_one(kube):
+    make_queue(kube, {"spot": 2})
+    kube.create(server("Deployment", 3))
+    counted = wait_for_pods(kube, 2, gated=1)
+    stays(lambda: counted() == (2, 1), "the third pod waiting")
+    assert {pod["spec"].get("nodeName") for pod in kube.pods()} == {"spot", None}
+    make_queue(kube, {"spot": 3})
+    wait_for_pods(kube, 3)
+
+
+@pytest.mark.parametrize("policy", ["OrderedReady", "Parallel"])
+def test_a_stateful_set_starts_whole_and_is_counted_again_when_it_is_scaled(kube, policy):
+    make_queue(kube, {"steady": 2})
+    kube.create(server("StatefulSet", 3, podManagementPolicy=policy))
+    waiting = workload_of(kube, "web-0", lambda now: now.get("status"))
+    assert [each["count"] for each in waiting["spec"]["podSets"]] == [3]
+    counted = wait_for_pods(kube, 0, gated=3 if policy == "Parallel" else 1)
+    make_queue(kube, {"steady": 3})
+    wait_for_pods(kube, 3)
+
+    kube.create(job("other"))
+    reaches(kube, "Job", "other", "Queued")
+    kube.kubectl("scale", "statefulset/web", "--replicas=2")
+    reaches(kube, "Job", "other", "Running")
+    kube.kubectl("scale", "statefulset/web", "--replicas=3")
+    wait_for_pods(kube, 0, gated=3 if policy == "Parallel" else 1)
+    stays(lambda: counted()[0] == 0, "the set waiting for its third pod's quota")
+    kube.delete("Job", "other")
+    wait_for_pods(kube, 3)
+
+
+def test_a_stateful_set_keeps_its_quota_through_a_rollout_and_comes_back_after_preemption(kube):
+    make_queue(kube, {"steady": 2})
+    kube.create(server("StatefulSet", 2))
+    wait_for_pods(kube, 2)
+    kube.create(job("other"))
+    reaches(kube, "Job", "other", "Queued")
+    kube.kubectl("set", "image", "statefulset/web", "main=newer")
+    kube.kubectl("rollout", "status", "statefulset/web", "--timeout=40s")
+    assert [pod["spec"]["containers"][0]["image"] for pod in kube.pods(2)] == ["newer"] * 2
+    assert kube.get("Job", "other")["spec"]["suspend"]
+    kube.delete("Job", "other")
+
+    kube.create(job("urgent", labels=HIGH))
+    reaches(kube, "Job", "urgent", "Running")
+    wait_for_pods(kube, 0, gated=1)
+    kube.delete("Job", "urgent")
+    wait_for_pods(kube, 2)
+
+
+def test_a_rollout_to_larger_pods_is_charged(kube):
+    make_queue(kube, {"steady": 2})
+    kube.create(server("StatefulSet", 2))
+    counted = wait_for_pods(kube, 2)
+    kube.kubectl("set", "resources", "statefulset/web", "--requests=cpu=2")
+    wait_for_pods(kube, 0, gated=1)
+    stays(lambda: counted()[0] == 0, "the larger pods waiting")
+    make_queue(kube, {"steady": 4})
+    wait_for_pods(kube, 2)
+    assert [pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] for pod in kube.pods(2)] == ["2"] * 2
+
+
+def leader_worker_set(**spec):
+    templates = {"size": 3, "leaderTemplate": template("500m"), "workerTemplate": template()}
+    return queued("LeaderWorkerSet", replicas=2, leaderWorkerTemplate=templates, **spec)
+
+
+def test_each_replica_of_a_leader_worker_set_is_a_gang(kube):
+    make_queue(kube, {"steady": 4})
+    templates = kube.create(leader_worker_set())["spec"]["leaderWorkerTemplate"]
+    for index in "01":
+        labels = {f"{LWS}name": "web", f"{LWS}group-index": index, f"{LWS}template-revision-hash": "abc", "app": "web"}
+        for key, names in (("leaderTemplate", [""]), ("workerTemplate", ["-1", "-2"])):
+            templates[key]["metadata"]["annotations"][f"{LWS}size"] = "3"
+            make_pods(kube, templates[key], *(f"web-{index}{name}" for name in names), labels=labels)
+    wait_for_pods(kube, 3, gated=3)
+    assert len({name_of(pod)[:5] for pod in kube.pods() if pod["spec"].get("nodeName")}) == 1
+    make_queue(kube, {"steady": 5})
+    wait_for_pods(kube, 6)
+
+
+def test_what_could_never_start_is_refused_by_its_field(kube):
+    with refused("spec.startupPolicy: with LeaderReady"):
+        kube.create(leader_worker_set(startupPolicy="LeaderReady"))
+    other = server("Deployment", 1)
+    other["spec"]["template"]["metadata"]["labels"][QUEUE] = "other"
+    with refused(f"spec.template.metadata.labels[{QUEUE}]: names another queue"):
+        kube.create(other)
+    with refused("turn autoscaling off"):
+        kube.create(queued("RayCluster", **ray_job()["spec"]["rayClusterSpec"], enableInTreeAutoscaling=True))
+
+
+@pytest.mark.parametrize("kind", ["RayCluster", "RayService"])
+def test_a_ray_cluster_is_suspended_until_it_has_quota_and_again_when_it_is_preempted(kube, kind):
+    def cluster_of(thing):
+        return thing["spec"].get("rayClusterConfig", thing["spec"])
+
+    make_queue(kube, {"spot": 1})
+    spec = ray_job()["spec"]["rayClusterSpec"]
+    assert cluster_of(kube.create(queued(kind, **spec if kind == "RayCluster" else {"rayClusterConfig": spec})))[
+        "suspend"
+    ]
+    started = reaches(kube, kind, "web", "Starting")
+    spec = cluster_of(started)
+    assert not spec["suspend"]
+    if kind == "RayService":
+        child = kube.create(owned(queued("RayCluster", **spec), started))
+        assert not child["spec"]["suspend"]
+    make_pods(kube, spec["headGroupSpec"]["template"], "head")
+    make_pods(kube, spec["workerGroupSpecs"][0]["template"], "worker-a", "worker-b")
+    reaches(kube, kind, "web", "Running")
+    assert {pod["spec"]["nodeName"] for pod in kube.pods(3)} == {"spot"}
+    assert len(kube.list("Workload")) <= 1
+    kube.create(job("urgent", labels=HIGH))
+    kube.wait(kind, "web", lambda now: cluster_of(now)["suspend"])
+
+
+def unwrapped(wrapper, component):
+    """The component as AppWrapper's controller makes it, with what admission adds to each of its pod templates."""
+    made = component["template"]
+    roles = made["spec"].get("pytorchReplicaSpecs", {"": made["spec"]})
+    for role, added in zip(roles.values(), component["podSetInfos"], strict=True):
+        role["template"]["metadata"] = {key: added.pop(key, {}) for key in ("labels", "annotations")}
+        role["template"]["spec"] |= added
+    return owned(made, wrapper)
+
+
+def test_an_app_wrapper_holds_the_quota_for_all_that_it_wraps(kube):
+    make_queue(kube, {"spot": 4})
+    trainer = pytorch_job("trainer")
+    for role in trainer["spec"]["pytorchReplicaSpecs"].values():
+        role["template"] = template()
+        role["template"]["spec"]["containers"][0]["name"] = "pytorch"
+    parts = job("part", queue=None, suspend=False, parallelism=2), trainer
+    kube.create(queued("AppWrapper", components=[{"template": each} for each in parts]))
+    started = reaches(kube, "AppWrapper", "web", "Starting")
+    assert [each["template"] for each in started["spec"]["components"]] == list(parts)
+    kube.create([unwrapped(started, each) for each in started["spec"]["components"]])
+    assert read_record(reaches(kube, "AppWrapper", "web", "Running")).job.replica_count == 4
+    assert {pod["spec"]["nodeName"] for pod in kube.pods(4)} == {"spot"}
+    workload_of(kube, "web", "Admitted")
+    assert len(kube.list("Workload")) == 1
+
+    kube.create(job("next"))
+    reaches(kube, "Job", "next", "Queued")
+    set_status(kube, "AppWrapper", "web", phase="Succeeded")
+    reaches(kube, "AppWrapper", "web", "Complete")
+    kube.delete("Job", "part")
+    kube.delete("PyTorchJob", "trainer")
+    reaches(kube, "Job", "next", "Running")
+
+
+def test_an_app_wrapper_cannot_hide_pods_in_a_kind_that_is_not_counted(kube):
+    hidden = {"apiVersion": "apps/v1", "kind": "DaemonSet", "spec": {"template": template()}}
+    with refused("spec.components[1]: is of a kind whose pods Shunter cannot count"):
+        kube.create(queued("AppWrapper", components=[{"template": job(queue=None)}, {"template": hidden}]))
