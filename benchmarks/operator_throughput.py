@@ -24,7 +24,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from tests.cluster.harness import Kube, KubeError, Kubelet, Plane, free_port, name_of, program, wait_until
+from tests.cluster.harness import Kube, KubeError, Kubelet, Plane, condition, free_port, name_of, program, wait_until
 from tests.harness import SHUNTER
 
 QUEUES, CREATORS, LONE_JOBS, JOBS_PER_NODE = 10, 8, 50, 100
@@ -50,6 +50,8 @@ class Result(NamedTuple):
     """For each job, by verb and resource. Refused ones count."""
     peak_mib: float
     lone_ms: float
+    admitted_seconds: float
+    """From the last start until every Job's Workload says Admitted."""
     cpu_ms: dict[str, float]
     """For each job, by process."""
 
@@ -188,6 +190,17 @@ def burst_rate(kube: Kube, unsuspended: Unsuspended, jobs: int) -> float:
     return jobs / (max(unsuspended.at.values()) - started)
 
 
+def admitted_lag(kube: Kube, unsuspended: Unsuspended) -> float:
+    """Waits until every Job's Workload says Admitted. It looks only after the burst, so as not to slow that down."""
+    admitted = set()
+    for change, workload in kube.watch("Workload"):
+        if change != "ERROR" and condition(workload, "Admitted"):
+            admitted.add(name_of(workload))
+        if len(admitted) == len(unsuspended.at):
+            return time.perf_counter() - max(unsuspended.at.values())
+    raise AssertionError(f"only {len(admitted)} of {len(unsuspended.at)} Workloads say Admitted")
+
+
 def family(pid: int) -> list[psutil.Process]:
     return [process := psutil.Process(pid), *process.children(recursive=True)]
 
@@ -211,10 +224,11 @@ def drive(plane: Plane, audit: Audit, controller: subprocess.Popen[bytes], jobs:
     audit.writes_until_quiet()
     cpu_before = {name: cpu_seconds(pid) for name, pid in pids.items()}
     rate = burst_rate(kube, unsuspended, jobs)
+    lag = admitted_lag(kube, unsuspended)
     writes = {what: count / jobs for what, count in audit.writes_until_quiet().most_common()}
     cpu = {name: 1000 * (cpu_seconds(pid) - cpu_before[name]) / jobs for name, pid in pids.items()}
     assert not any(job["spec"]["suspend"] for job in kube.list("Job")), "the controller suspended some Jobs again"
-    return Result(rate, writes, peak_mib(controller.pid), 1000 * lone, cpu)
+    return Result(rate, writes, peak_mib(controller.pid), 1000 * lone, lag, cpu)
 
 
 def measure(command: str, jobs: int) -> Result:
@@ -243,6 +257,7 @@ def report(results: dict[str, list[Result]]) -> None:
         "API writes a job": "writes_a_job",
         "Peak memory, MiB": "peak_mib",
         "A lone job, ms": "lone_ms",
+        "From the last start until all Workloads say Admitted, s": "admitted_seconds",
     }
     for title, field in rows.items():
         values = {name: [getattr(each, field) for each in rounds] for name, rounds in results.items()}

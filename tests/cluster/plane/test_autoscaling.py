@@ -1,6 +1,7 @@
 """Gangs on nodes that are added while they wait. The tests play the autoscaler, and kube-scheduler is real."""
 
 import pytest
+import yaml
 
 from shunter.kube.record import read_record
 from tests.cluster.harness import condition, name_of, stays, wait_until
@@ -8,6 +9,7 @@ from tests.cluster.plane.installing import Installed, complaints, findings
 from tests.cluster.plane.training import QUEUE, pytorch_job
 from tests.cluster.queueing import kueue, open_crd, reaches, workload_of
 from tests.manifests.queued_samples import KUEUE, job
+from tests.manual.blocks import block
 
 CLASS = "best-effort-atomic-scale-up.autoscaling.x-k8s.io"
 PLACEHOLDER = "shunter/placeholder"
@@ -194,3 +196,10 @@ def test_why_tells_of_placeholders_that_are_refused(kube, autoscaler):
     )
     kube.create(gang())
     wait_until(lambda: "cannot make the pods that ask for its nodes" in why(kube, "gang"))
+
+
+def test_the_guide(kube):
+    kube.create(list(yaml.safe_load_all(block("docs/guides/autoscaling.md", "ProvisioningRequestConfig").text)))
+    pool_queue(kube, admissionChecksStrategy={"admissionChecks": [{"name": "gpu-nodes"}]})
+    kube.create(gang())
+    assert request_number(kube, 1)["spec"]["provisioningClassName"] == CLASS

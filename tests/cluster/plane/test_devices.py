@@ -7,6 +7,7 @@ from tests.cluster.plane.installing import Installed, complaints
 from tests.cluster.plane.training import QUEUE, pytorch_job, told
 from tests.cluster.queueing import kueue, reaches, workload_of
 from tests.manifests.queued_samples import job, pod, template
+from tests.manual.blocks import block
 
 DRA = "resource.k8s.io/v1"
 GPU, MIG = "nvidia.com/gpu", "nvidia.com/mig-1g.10gb"
@@ -147,3 +148,11 @@ def test_a_mig_profile_is_charged_and_placed_like_any_resource(kube):
     wait_until_charged(kube, MIG, 4)
     reaches(kube, "Job", "second", "Queued")
     assert MIG in why(kube, "second")
+
+
+def test_the_guide(kube):
+    quota(kube, {GPU: 2})
+    written = block("docs/guides/devices.md", "ResourceClaimTemplate").text.replace("research", "main")
+    kube.shunter("apply", "--backend=kubernetes", "-f", "-", input=written)
+    reaches(kube, "Job", "train", "Running")
+    wait_until_charged(kube, GPU, 2)

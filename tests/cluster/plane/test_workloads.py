@@ -10,6 +10,7 @@ from tests.cluster.plane.installing import Installed, complaints, refused
 from tests.cluster.plane.training import QUEUE, pytorch_job
 from tests.cluster.queueing import HIGH, furnish, kueue, make_queue, reaches, workload_of
 from tests.manifests.queued_samples import KUEUE, job, template
+from tests.manual.blocks import block
 
 ACTIVE = {
     "type": "Active",
@@ -303,3 +304,16 @@ def test_bad_checks_are_refused_by_field(kube):
         make_queue(
             kube, {"steady": 1}, admissionChecksStrategy={"admissionChecks": [{"name": "a", "onFlavors": ["stedy"]}]}
         )
+
+
+def test_the_guide(kube):
+    kube.kubectl("apply", "--filename=-", input=block("docs/guides/workloads.md", "kind: AdmissionCheck").text)
+    kube.create([kueue("LocalQueue", "main", spec={"clusterQueue": "approved"}), job()])
+    activate, approve = block("docs/guides/workloads.md", "kubectl patch").commands
+    kube.typed(activate)
+    name = name_of(reserved(kube, "job"))
+    wait_until(lambda: "approval" in why(kube, "job"), "the check to be named")
+    listed, described = (kube.typed(each).stdout for each in block("docs/guides/workloads.md", "kubectl get").commands)
+    assert name in listed and "standard" in described
+    kube.typed(approve.replace("WORKLOAD", name))
+    reaches(kube, "Job", "job", "Running")

@@ -32,7 +32,7 @@ def read_check_rules(spec: Field, groups: tuple[ResourceGroup, ...]) -> tuple[Ch
         check_unique(name, rules[-1].name, seen)
         for flavor in flavors:
             if not flavor.failed and flavor.value not in own:
-                flavor.error(f"{flavor.shown} is not a flavor in spec.resourceGroups, so the check would never apply")
+                flavor.warn(f"{flavor.shown} is not a flavor in spec.resourceGroups, so the check never applies to it")
     return tuple(rules)
 
 
