@@ -8,7 +8,6 @@ from tests.core.kueue_tables import differences, play, read_cases
 MANUAL = Path(__file__).parents[2] / "docs/reference/compatibility.md"
 BY_DESIGN = {
     "no host label on node": ({"admitted"}, "A node without a hostname label"),
-    "not existing slice topology": ({"admitted"}, "A topology request that no usable flavor's topology can serve"),
     "slice size is required": ({"admitted"}, "A slice level without a slice size"),
     "borrowing other resources in cohort, with cohort candidates": ({"victims"}, "Reclaiming one resource while"),
     "only eligible to do preemptions if it fits fully": ({"admitted", "victims"}, "A job above its queue's own quota"),

@@ -132,3 +132,9 @@ def test_a_leader_goes_into_the_rack_of_its_workers(workers, rack):
     ]
     places = where(RACKS, *gang)
     assert (places and {place[:2] for place in places}) == (rack and {rack})
+
+
+def test_a_slice_level_that_no_node_has_is_named():
+    asked = pod_set(count=2, levels=LEVELS, topology=TopologyRequest("unconstrained", slices=(("rak", 2),)))
+    assert where(RACKS, asked) is None
+    assert RACKS.shortfall((asked,)).node_causes == {("NodeSelectorMismatch", "rak"): 5}

@@ -134,6 +134,14 @@ class TopologyRequest(Struct, frozen=True, omit_defaults=True):
     """Two roles with the same group, of which one has a single replica, go into the same domain."""
 
     @property
+    def required_labels(self) -> tuple[str, ...]:
+        """Return the labels that a node must have, so that it is known to lie in a domain of each required level."""
+        return (
+            *((self.level,) if self.mode == "required" and self.level else ()),
+            *(level for level, _ in self.slices),
+        )
+
+    @property
     def levels(self) -> tuple[str, ...]:
         """Return the levels that it names, the widest first."""
         return tuple(dict.fromkeys(filter(None, (self.level, *(level for level, _ in self.slices)))))

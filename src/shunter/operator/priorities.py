@@ -6,12 +6,13 @@ has classes it may lower a job's priority but not raise it.
 
 from collections.abc import Collection, Mapping
 
+from shunter.manifests.k8s import placeholders
 from shunter.manifests.k8s.names import PRIORITY, PRIORITY_CLASS
 from shunter.model.job import DEFAULT_PRIORITY_CLASS
 from shunter.model.units import name_some
 from shunter.model.workloads import Object
 
-_BUILT_IN_PREFIX = "system-"
+_BUILT_IN_PREFIXES = ("system-", placeholders.CLASS_NAME)
 
 
 def default_pod_priority(pod_classes: Collection[Object]) -> int:
@@ -26,7 +27,7 @@ class PriorityLimit:
         """Work out the limit. `workload_classes` has the value of each WorkloadPriorityClass, by name."""
         self._classes = workload_classes
         self._applies = bool(workload_classes) or any(
-            not each["metadata"]["name"].startswith(_BUILT_IN_PREFIX) for each in pod_classes
+            not each["metadata"]["name"].startswith(_BUILT_IN_PREFIXES) for each in pod_classes
         )
         self._most = workload_classes.get(DEFAULT_PRIORITY_CLASS, default_pod_priority(pod_classes))
 

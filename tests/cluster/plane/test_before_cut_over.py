@@ -116,16 +116,13 @@ def test_settings_that_only_kueue_has_are_copied_by_doctors_command(kube, config
     assert findings(kube)["settings"].startswith("ok")
 
 
-def test_an_autoscaler_that_would_never_see_a_pending_pod_is_named(kube, kubelet):
+def test_the_autoscaler_is_named_with_how_it_is_asked(kube, kubelet):
     kubelet.add_node("made-on-demand", labels={"karpenter.sh/nodepool": "gpus"})
-    assert findings(kube)["autoscaler"].startswith("warning: a job that finds the nodes full makes no pods, so Karp")
-    flavor = kueue("ResourceFlavor", "gpus")
-    flavor["metadata"]["annotations"] = {"shunter/autoscaled": "true"}
-    kube.create([flavor, config_map("cluster-autoscaler-status", {}, "kube-system")])
-    assert findings(kube)["autoscaler"].startswith("ok: the Cluster Autoscaler can add nodes for the jobs of gpus")
+    assert "asks Karpenter for nodes with placeholder pods" in findings(kube)["autoscaler"]
+    kube.create(config_map("cluster-autoscaler-status", {}, "kube-system"))
     printed = manifests_in(kube.shunter("install", "--autoscaled").stdout)
     operator = kube.create([each for each in printed if each["kind"] == "Deployment"])
-    assert findings(kube)["autoscaler"].startswith("ok: the Cluster Autoscaler can add nodes for every job")
+    assert "asks the Cluster Autoscaler for nodes with its own pods" in findings(kube)["autoscaler"]
     kube.delete("Deployment", operator)
     kube.delete("ConfigMap", "cluster-autoscaler-status", namespace="kube-system")
 

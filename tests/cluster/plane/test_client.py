@@ -143,7 +143,7 @@ def test_listing_costs_the_same_for_any_number_of_jobs(kube, requests):
             requests.clear()
             assert len(list_them()) == count
             costs.append(len(requests))
-    assert costs == [3, 12, 3, 12]
+    assert costs == [3, 15, 3, 15]
     assert {job.runtime.name for job in client.list_jobs("jax-distributed")} == {"jax-distributed"}
 
 

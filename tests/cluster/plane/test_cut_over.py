@@ -175,14 +175,14 @@ def test_what_was_deactivated_stays_suspended_until_it_is_resumed(kube, upstream
 def test_doctor_lists_what_a_cut_over_would_change(kube, upstream):
     workload_of(kube, kube.create(job("fine")))
     assert findings(kube)["cut-over"].startswith("ok")
-    checked = {"admissionChecksStrategy": {"admissionChecks": [{"name": "dws"}]}}
+    checked = {"concurrentAdmissionPolicy": {"migration": {}}}
     kube.patch("ClusterQueue", kube.namespace, {"spec": checked})
     other = kube.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "of-another-kind"}})
     workload_of(kube, other)
     kube.create(queued("lost", suspend=True, runtimeRef={"name": "absent"}))
     lines, here = findings(kube)["cut-over"].splitlines(), kube.namespace
     expected = [
-        f"ClusterQueue {here} would admit nothing: spec.admissionChecksStrategy",
+        f"ClusterQueue {here} would admit nothing: spec.concurrentAdmissionPolicy",
         f"Job {here}/fine would never start, since its ClusterQueue is {here}",
         f"ConfigMap {here}/of-another-kind would never start, since Shunter does not queue its kind",
         f"TrainJob {here}/lost would be neither started nor adopted: spec.runtimeRef",

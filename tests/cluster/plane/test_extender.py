@@ -412,4 +412,4 @@ def test_hamis_example_is_placed_as_it_intends(site, corpus, example):
 
 def test_hamis_mig_example_is_refused_by_name(site, kube, corpus):
     pod = kube.create(corpus / "hami/examples/dynamic_mig_example.yaml")
-    assert "nvidia.com/vgpu-mode: MIG profiles are not supported" in site.filter(pod, site.add(2))["Error"]
+    assert "nvidia.com/vgpu-mode: HAMi's dynamic MIG is not supported" in site.filter(pod, site.add(2))["Error"]

@@ -77,7 +77,7 @@ def test_other_pods_pass_unchanged(with_plugin, kube):
         (gpu_pod("p", gpumem="4Pi"), "container main: nvidia.com/gpumem: '4Pi'"),
         (gpu_pod("p", spec={"nodeName": "shared"}), "spec.nodeName"),
         (gpu_pod("p", container(gpu=1) | {"securityContext": {"privileged": True}}), "container main is privileged"),
-        (gpu_pod("p", annotations={"nvidia.com/vgpu-mode": "mig"}), "MIG profiles are not supported"),
+        (gpu_pod("p", annotations={"nvidia.com/vgpu-mode": "mig"}), "dynamic MIG is not supported"),
     ],
 )
 def test_a_pod_that_could_not_get_its_share_is_refused(with_plugin, kube, pod, words):

@@ -116,7 +116,7 @@ def test_uninstall_removes_the_operator_and_keeps_the_crds(cluster, system):
     assert ("[y/N]" in said.stderr, "deleted Deployment" in said.stdout) == (True, True)
     kinds = "deploy,pods,svc,pdb,sa,cm,secrets,roles,rolebindings,clusterroles,clusterrolebindings"
     left = cluster.kubectl("get", ",".join([kinds, *CONFIGURATIONS]), "-A", "-oname", "-l", "app.kubernetes.io/part-of")
-    assert (left.stdout, len(cluster.list("CustomResourceDefinition"))) == ("", 18)
+    assert (left.stdout, len(cluster.list("CustomResourceDefinition"))) == ("", 21)
     assert "deletionTimestamp" not in cluster.get("Namespace", "kubeflow")["metadata"]
     assert list(map(name_of, cluster.list("Namespace", "app.kubernetes.io/part-of"))) == [SYSTEM]
 

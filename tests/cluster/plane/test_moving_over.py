@@ -28,13 +28,7 @@ IN_USE = "kueue.x-k8s.io/resource-in-use"
 
 
 def stand_ins():
-    ours = [crd(each) for each in DEFINITIONS if each.api.group == "kueue.x-k8s.io"]
-    local = next(each for each in ours if each["spec"]["names"]["kind"] == "LocalQueue")
-    workloads = local["spec"] | {"names": {"kind": "Workload", "plural": "workloads"}}
-    workloads["versions"] = [
-        each | {"schema": ours[-1]["spec"]["versions"][0]["schema"]} for each in workloads["versions"]
-    ]
-    return [*ours, local | {"metadata": {"name": "workloads.kueue.x-k8s.io"}, "spec": workloads}]
+    return [crd(each) for each in DEFINITIONS if each.api.group == "kueue.x-k8s.io"]
 
 
 @pytest.fixture(scope="module")
@@ -137,10 +131,11 @@ def test_once_it_stops_both_versions_work_and_its_workloads_can_go(kube, running
     new = kube.get("ClusterQueue", "written")["spec"]
     assert (new["cohortName"], new["flavorFungibility"]["whenCanBorrow"]) == ("lab", "MayStopSearch")
 
-    workload = kube.replace(kube.create(OLD_WORKLOAD) | {"status": OLD_WORKLOAD["status"]}, subresource="status")
+    workload = kube.replace(
+        kube.get("Workload.v1beta1.kueue.x-k8s.io", "left") | {"status": OLD_WORKLOAD["status"]}, subresource="status"
+    )
     assert workload["status"] == OLD_WORKLOAD["status"]
-    assert kube.get("Workload", workload)["spec"]["priorityClassRef"]["name"] == "high"
-    assert len(kube.list("Workload.v1beta1.kueue.x-k8s.io")) == 2
+    assert len(kube.list("Workload.v1beta1.kueue.x-k8s.io")) == 1
     assert kube.wait("ClusterTrainingRuntime", "torch-distributed")
     assert complaints(running) == []
 

@@ -123,7 +123,11 @@ def test_they_are_applied_and_deleted_with_the_job_but_for_its_data(kube):
         ("{name: login}", "{}", "metadata.name: is required"),
         ("{name: login}", "{name: login, namespace: ..}", "not a valid namespace"),
         ("apps/v1", "../v1", "apiVersion: '../v1' is not"),
-        ("{name: board}", f"{{name: board, labels: {{{QUEUE}: team}}}}", "does not queue this kind"),
+        (
+            "Deployment\nmetadata: {name: board}",
+            f"ReplicaSet\nmetadata: {{name: board, labels: {{{QUEUE}: team}}}}",
+            "does not queue this kind",
+        ),
         ("batch/v1\nkind: Job", "kubeflow.org/v1\nkind: PytorchJob", "did you mean 'PyTorchJob'"),
     ],
 )

@@ -113,6 +113,73 @@ def test_a_rollout_to_larger_pods_is_charged(kube):
     assert [pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] for pod in kube.pods(2)] == ["2"] * 2
 
 
+def test_a_lone_replica_that_exits_0_keeps_its_quota_through_a_rollout_and_frees_it_when_scaled_to_0(
+    kube, module_kubelet
+):
+    make_queue(kube, {"steady": 1})
+    kube.create(server("StatefulSet", 1))
+    wait_for_pods(kube, 1)
+    kube.create(job("other"))
+    reaches(kube, "Job", "other", "Queued")
+    for image in ("second", "third"):
+        kube.kubectl("set", "image", "statefulset/web", f"main={image}")
+        kube.kubectl("rollout", "status", "statefulset/web", "--timeout=30s")
+    module_kubelet.exit(first := kube.get("Pod", "web-0"), 0)
+    kube.wait(
+        "Pod",
+        "web-0",
+        lambda now: now["metadata"]["uid"] != first["metadata"]["uid"] and now["status"]["phase"] == "Running",
+    )
+    assert read_record(kube.get("Job", "other")).status().attempt == 0
+    kube.kubectl("scale", "statefulset/web", "--replicas=0")
+    reaches(kube, "Job", "other", "Running")
+
+
+@pytest.mark.parametrize("policy", ["OrderedReady", "Parallel"])
+def test_a_waiting_stateful_set_starts_once_it_is_mended(kube, policy):
+    make_queue(kube, {"steady": 2})
+    written = server("StatefulSet", 2, cpu="4", podManagementPolicy=policy)
+    written["metadata"]["labels"][QUEUE] = "mian"
+    kube.create(written)
+    reaches(kube, "Pod", "web-0", "Queued")
+    kube.kubectl("label", "statefulset/web", f"{QUEUE}=main", "--overwrite")
+    kube.wait("Pod", "web-0", lambda now: now["metadata"]["labels"][QUEUE] == "main")
+    kube.kubectl("set", "resources", "statefulset/web", "--requests=cpu=1")
+    wait_for_pods(kube, 2)
+
+
+@pytest.mark.parametrize("policy", ["OrderedReady", "Parallel"])
+def test_a_suspended_stateful_set_stays_down_until_it_is_resumed(kube, policy):
+    make_queue(kube, {"steady": 2})
+    kube.create(server("StatefulSet", 2, podManagementPolicy=policy))
+    wait_for_pods(kube, 2)
+    for by_command in (True, False):
+        workload = workload_of(kube, "web-0", "Admitted")
+        if by_command:
+            assert "web is Suspended" in kube.shunter("suspend", "--backend=kubernetes", "web").stdout
+        else:
+            kube.patch("Workload", workload, {"spec": {"active": False}})
+        counted = wait_for_pods(kube, 0, gated=2 if policy == "Parallel" else 1)
+        stays(lambda counted=counted: counted()[0] == 0, "the set down")
+        workload = workload_of(kube, "web-0", lambda now: now["spec"]["active"] is False)
+        if by_command:
+            kube.shunter("resume", "--backend=kubernetes", "web")
+        else:
+            kube.patch("Workload", workload, {"spec": {"active": True}})
+        wait_for_pods(kube, 2)
+
+
+def test_what_would_split_a_running_stateful_set_is_refused(kube):
+    make_queue(kube, {"steady": 2})
+    kube.create(server("StatefulSet", 2, updateStrategy={"rollingUpdate": {"partition": 1}}))
+    kube.wait("StatefulSet", "web", lambda now: now["status"].get("readyReplicas") == 2)
+    for queue in ("other", None):
+        with refused("scale it to 0 first"):
+            kube.patch("StatefulSet", "web", {"metadata": {"labels": {QUEUE: queue}}})
+    assert "partition: all the pods" in kube.kubectl("set", "resources", "sts/web", "--requests=cpu=2", code=1).stderr
+    assert "part of a StatefulSet" in kube.shunter("delete", "--backend=kubernetes", "web", code=2).stderr
+
+
 def leader_worker_set(**spec):
     templates = {"size": 3, "leaderTemplate": template("500m"), "workerTemplate": template()}
     return queued("LeaderWorkerSet", replicas=2, leaderWorkerTemplate=templates, **spec)

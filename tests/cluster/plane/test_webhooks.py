@@ -9,7 +9,7 @@ from tests.cluster.plane.installing import RECORD, SYSTEM, Installed, complaints
 from tests.cluster.plane.training import gpu_queue, pytorch_job
 from tests.cluster.queueing import kueue, make_queue, reaches
 from tests.manifests import training_jobs
-from tests.manifests.queued_samples import GATE, QUEUE, job, pod, template
+from tests.manifests.queued_samples import GATE, QUEUE, job, pod
 from tests.manifests.trainjob import builders
 from tests.manual.blocks import block, filled
 
@@ -167,20 +167,6 @@ def test_an_admitted_job_keeps_its_queue_and_its_size(kube, queue):
     path = "/spec/pytorchReplicaSpecs/Master/template/spec/containers/0/resources/requests/cpu"
     with refused("spec (master): asks for 3.5 CPU more"):
         kube.patch("PyTorchJob", "training", [{"op": "replace", "path": path, "value": "4"}], style="json")
-
-
-def test_a_deployment_is_told_where_its_label_belongs(kube):
-    pods = template(restartPolicy="Always") | {"metadata": {"labels": {"app": "a"}}}
-    spec = {"selector": {"matchLabels": {"app": "a"}}, "template": pods}
-    with refused("put the label under spec.template.metadata.labels"):
-        kube.create(
-            {
-                "apiVersion": "apps/v1",
-                "kind": "Deployment",
-                "metadata": {"name": "d", "labels": {QUEUE: "q"}},
-                "spec": spec,
-            }
-        )
 
 
 def test_the_granted_rights_are_enough_for_all_that_jobs_need(kube, running):

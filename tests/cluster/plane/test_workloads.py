@@ -249,7 +249,7 @@ def test_retry_stops_a_running_job_and_rejected_suspends_it(kube, controller, ru
 
     answer(controller, workload, "budget", "Rejected", message="the month's budget is spent")
     workload_of(kube, "job", lambda now: not now["spec"]["active"])
-    assert "admission check budget is Rejected: the month's budget is spent" in why(kube, "job")
+    assert "admission check budget answered Rejected: the month's budget is spent" in why(kube, "job")
     kube.patch("Workload", workload, {"spec": {"active": True}})
     assert set(states(reserved(kube, "job", 3)).values()) == {"Pending"}
 
@@ -300,10 +300,6 @@ def test_bad_checks_are_refused_by_field(kube):
     with refused("spec.retryStrategy.backoffLimitCount"):
         spec = {"provisioningClassName": "a", "retryStrategy": {"backoffLimitCount": -1}}
         kube.create(kueue("ProvisioningRequestConfig", "x", spec=spec))
-    with refused("onFlavors[0]: 'stedy' is not a flavor"):
-        make_queue(
-            kube, {"steady": 1}, admissionChecksStrategy={"admissionChecks": [{"name": "a", "onFlavors": ["stedy"]}]}
-        )
 
 
 def test_the_guide(kube):

@@ -19,8 +19,10 @@ from shunter.client.request import JobRequest, warn_of_unread_input
 from shunter.client.traces import ParentSpan, inherited_parent
 from shunter.kube.api.errors import ApiError
 from shunter.kube.operator_options import SYSTEM_NAMESPACE
+from shunter.manifests.integrations.common import annotation_of
 from shunter.manifests.integrations.frameworks import TRAINING_APIS
 from shunter.manifests.k8s import names
+from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.kubeflow.trainjob.names import TRAIN_JOB
 from shunter.manifests.parsing.paths import at, with_value
 from shunter.model import views
@@ -154,7 +156,7 @@ class ClusterJobs(Jobs):
         deleted all the same, since some users may delete jobs but not patch them.
         """
         stopping = []
-        for found in [self._find(name, uids.get(name)) for name in names]:
+        for found in [self._find_deletable(name, uids.get(name)) for name in names]:
             if not checkpoints:
                 keep_claims(self._session, found.manifest)
             with contextlib.suppress(ApiError):
@@ -227,6 +229,15 @@ class ClusterJobs(Jobs):
                 "on a cluster the Configuration is in the operator's ConfigMap; edit that with kubectl"
             )
         return Applier(self._session).delete(identities.values(), checkpoints)
+
+    def _find_deletable(self, name: str, uid: str | None) -> JobObject:
+        """Return the job, or raise if it is made of a server's pods, which would only be made again."""
+        found = self._find(name, uid)
+        if found.kind == POD and (kind := annotation_of(found.manifest, names.QUEUED_BY)):
+            raise InvalidInputError(
+                f"{name} is part of a {kind}, which would make its pods again; delete that with kubectl"
+            )
+        return found
 
     def _overview(self) -> "ClusterOverview":
         from shunter.client.kubernetes.overview import ClusterOverview  # It brings NumPy.

@@ -34,7 +34,7 @@ def node_refusal(node: Node, labels: Mapping[str, str], constraints: Constraints
     if node.cordoned:
         return "NodeCordoned"
     topology = constraints.topology
-    if topology and topology.mode == "required" and topology.level and topology.level not in labels:
+    if topology and not all(level in labels for level in topology.required_labels):
         return "NodeSelectorMismatch"
     if (constraints.node_selector or constraints.node_affinity) and not constraints.selects(labels):
         return "NodeSelectorMismatch"
@@ -48,7 +48,8 @@ def refusal_cause(reason: str, node: Node, labels: Mapping[str, str], constraint
     if reason != "NodeSelectorMismatch":
         return ""
     if constraints.selects(labels):
-        return constraints.topology.level if constraints.topology else ""
+        needed = constraints.topology.required_labels if constraints.topology else ()
+        return next((level for level in needed if level not in labels), "")
     terms = constraints.node_affinity if selects(constraints.node_selector, labels) else (constraints.node_selector,)
     unmet = (next(each for each in term if not each.holds(labels)) for term in terms)
     return " or ".join(dict.fromkeys(each.describe() for each in unmet))

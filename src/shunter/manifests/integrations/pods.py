@@ -33,7 +33,7 @@ from shunter.model.workloads import Object, PodSet, Workload
 GROUP_NAME = "kueue.x-k8s.io/pod-group-name"
 GROUP_COUNT = "kueue.x-k8s.io/pod-group-total-count"
 RETRIABLE = "kueue.x-k8s.io/retriable-in-group"
-SERVING = "kueue.x-k8s.io/pod-group-serving"
+_SERVING = "kueue.x-k8s.io/pod-group-serving"
 _FAST_ADMISSION = "kueue.x-k8s.io/pod-group-fast-admission"
 LONE_ROLE = "main"
 
@@ -55,6 +55,11 @@ def stateful_set_of(pod: Object) -> Object | None:
     """Return the pod's owner reference, if that is to a StatefulSet whose pods are queued as one group."""
     owner = job_owner(pod, [STATEFUL_SET]) if annotation_of(pod, QUEUED_BY) == STATEFUL_SET.kind else None
     return owner[1] if owner else None
+
+
+def is_serving(pod: Object) -> bool:
+    """Tell whether the pod keeps its place in its group when it exits with 0, as a server does on being replaced."""
+    return annotation_of(pod, _SERVING) == "true" or bool(annotation_of(pod, QUEUED_BY) and group_of(pod))
 
 
 def is_queued_early(pod: Object) -> bool:

@@ -3,6 +3,7 @@
 from shunter.manifests.integrations.common import annotation_of, label_of
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import DEPLOYMENT, LEADER_WORKER_SET, STATEFUL_SET
+from shunter.manifests.k8s.requests import pod_requests
 from shunter.manifests.parsing.paths import Path, at, with_value
 from shunter.model.workloads import Object
 
@@ -48,6 +49,8 @@ def check_serving(manifest: Object) -> list[str]:
             problems.append(
                 f"{'.'.join(map(str, path))}.metadata.labels[{names.QUEUE}]: names another queue; remove it"
             )
+    if label_of(manifest, key := "kueue.x-k8s.io/max-exec-time-seconds"):
+        problems.append(f"metadata.labels[{key}]: a {manifest['kind']} makes its pods again, so it has no time limit")
     if is_set and at(manifest, ("spec", "leaderWorkerTemplate", "size")) not in (None, 1):
         cause = "the workers would not exist until their leader had started, and a group is queued whole"
         if at(manifest, ("spec", "startupPolicy")) == "LeaderReady":
@@ -55,3 +58,17 @@ def check_serving(manifest: Object) -> list[str]:
         if annotation_of(manifest, key := f"{LWS_PREFIX}exclusive-topology"):
             problems.append(f"metadata.annotations[{key}]: {cause}; use kueue.x-k8s.io/podset-required-topology")
     return problems
+
+
+def check_serving_update(old: Object, new: Object) -> list[str]:
+    """Return the changes to a StatefulSet that would leave its pods half in one job and half in another."""
+    if new["kind"] != STATEFUL_SET.kind or not at(old, ("status", "readyReplicas")):
+        return []
+    if label_of(old, names.QUEUE) != label_of(new, names.QUEUE):
+        return [f"metadata.labels[{names.QUEUE}]: cannot change while its pods run; scale it to 0 first"]
+    was, now = (pod_requests(each["spec"]["template"]["spec"]) for each in (old, new))
+    if was != now and at(new, ("spec", "updateStrategy", "rollingUpdate", "partition")):
+        return [
+            "spec.updateStrategy.rollingUpdate.partition: all the pods of a queued set must ask for the same resources"
+        ]
+    return []

@@ -68,6 +68,8 @@ def check_new(manifest: Object, frameworks: Sequence[Framework], namespace: str)
 def check_update(old: Object, new: Object, frameworks: Sequence[Framework]) -> list[str]:
     """Return what is wrong with a change that the operator did not make. Each line names a field."""
     framework = _framework_of(new, frameworks)
+    if serving.is_serving(new):
+        return serving.check_serving_update(old, new) if _has_queue_label(old) or _has_queue_label(new) else []
     if not (_has_queue_label(old) or _has_queue_label(new)) or not (framework or _is_pod(new)):
         return []
     if framework is None:

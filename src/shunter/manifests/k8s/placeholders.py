@@ -7,7 +7,7 @@ from msgspec import to_builtins
 
 from shunter.manifests.k8s.names import PLACEHOLDER
 from shunter.manifests.k8s.requests import mappings, resource_list
-from shunter.model.constraints import NODE_NAME_FIELD, Selector
+from shunter.model.constraints import NODE_NAME_FIELD, Requirement, Selector
 from shunter.model.job import Role
 from shunter.model.workloads import Object
 
@@ -42,7 +42,9 @@ def placeholder_pod(role: Role, template: Object, group: str) -> Object:
         "resources": {"requests": amounts, "limits": amounts},
     }
     constraints, affinity = role.constraints, Object()
-    terms = [_node_term(constraints.node_selector + term) for term in constraints.node_affinity or [()]]
+    levels = constraints.topology.required_labels if constraints.topology else ()
+    selector = (*constraints.node_selector, *(Requirement(level, "Exists") for level in levels))
+    terms = [_node_term(selector + term) for term in constraints.node_affinity or [()]]
     if any(terms):
         affinity["nodeAffinity"] = {_REQUIRED: {"nodeSelectorTerms": terms}}
     if (topology := constraints.topology) and topology.mode == "required":

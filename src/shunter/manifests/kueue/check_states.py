@@ -53,7 +53,8 @@ def reset(entry: Object, now: float) -> Object:
 def describe_check(entry: Object) -> str:
     """Return words such as `admission check budget is Pending: no answer yet`."""
     message = str(entry.get("message") or "")[:_LONGEST_MESSAGE]
-    return f"admission check {entry['name']} is {entry.get('state')}" + (f": {message}" if message else "")
+    verb = "answered" if entry.get("state") in (RETRY, REJECTED) else "is"
+    return f"admission check {entry['name']} {verb} {entry.get('state')}" + (f": {message}" if message else "")
 
 
 def failure_among(entries: Iterable[Object]) -> CheckFailure | None:

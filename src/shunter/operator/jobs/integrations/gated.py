@@ -24,10 +24,9 @@ from shunter.manifests.integrations.common import (
 )
 from shunter.manifests.integrations.pods import (
     RETRIABLE,
-    SERVING,
     can_fill_role,
     group_of,
-    group_size,
+    is_serving,
     read_group,
     stateful_set_of,
 )
@@ -45,6 +44,7 @@ from shunter.operator.jobs.integrations import writes
 from shunter.operator.jobs.integrations.groups import PodGroup, is_ending
 from shunter.operator.jobs.integrations.owners import JobIndex
 from shunter.operator.jobs.integrations.pod_slots import PodSlots, failure_of
+from shunter.operator.jobs.integrations.stateful_sets import StatefulSets
 from shunter.operator.jobs.integrations.writes import RecordThrottle, with_annotations
 from shunter.operator.jobs.interface import JobAdapter, JobKey, OperatorContext, TrackedJob
 from shunter.operator.jobs.memo import Memo
@@ -70,7 +70,7 @@ class PodAdapter(JobAdapter):
         self.kind, self._index, self._sharing = POD, index, context.sharing
         self._groups: dict[JobKey, PodGroup] = {}
         self._leftovers: dict[JobKey, Object] = {}
-        self._sets = context.watches.add(STATEFUL_SET, self._set_changed, selector=names.QUEUE, required=False)
+        self._sets = StatefulSets(context.watches, self._set_changed)
         context.pods.listen(self._changed)
         for pod in context.pods.by_uid.values():
             self._changed(None, pod)
@@ -113,7 +113,9 @@ class PodAdapter(JobAdapter):
                 )
         members = [group.read(pod) for pod in pods]
         workload = (
-            read_group(name, pods, members, self._size_of(pods[0])) if (name := group_of(pods[0])) else members[0]
+            read_group(name, pods, members, self._sets.group_size(pods[0]))
+            if (name := group_of(pods[0]))
+            else members[0]
         )
         trace = workload.job.trace if workload.job.trace.parent_id else replace(workload.job.trace, trace_id=uid)
         return replace(workload, job=replace(workload.job, uid=uid, trace=trace))
@@ -139,11 +141,11 @@ class PodAdapter(JobAdapter):
             staying = any(not (is_gated(pod) or has_ended(pod) or pod_status.is_terminating(pod)) for pod in pods)
             return slots.report_stopped() if all(map(is_gated, pods)) or (is_ending(status) and not staying) else ()
         for pod in pods:
-            is_done = has_succeeded(pod) and annotation_of(pod, SERVING) != "true"
+            is_done = has_succeeded(pod) and not is_serving(pod)
             if is_done and (step := slots.step_of(pod)):
                 started = slots.report_up([step], pod_status.started_at(pod))
                 return started or slots.report_succeeded([step], pod_status.ended_at(pod))
-        if pod_reports := slots.pod_reports() or slots.unseen_starts(pods) or self._rescaled(tracked, slots):
+        if pod_reports := slots.pod_reports() or slots.unseen_starts(pods) or self._set_changes(tracked, slots):
             return pod_reports
         if (lost := _group_loss(pods, slots)) and lost[0] <= now:
             return slots.report_failed(_group_failure(lost[1], slots.step_of(lost[1])), pod_status.ended_at(lost[1]))
@@ -167,14 +169,18 @@ class PodAdapter(JobAdapter):
             return
         tracked.memo.keepers, summary = holder_uids, RecordThrottle.summary(tracked, status)
         text = record() or annotation_of(tracked.manifest, names.RECORD)
+        inherited = group.inherited
         stored = {
-            pod["metadata"]["uid"]: with_annotations(_with_job_label(pod, uid), {names.RECORD: text}) for pod in holders
+            pod["metadata"]["uid"]: with_annotations(_with_job_label(pod, uid), {names.RECORD: text} | inherited)
+            for pod in holders
         }
         before = {pod["metadata"]["uid"]: pod for pod in pods}
         # The holders go first, so that no pod is let go before the record is stored.
         for pod_uid, pod in (stored | wanted | stored).items():
             if written := await self._patch_pod(before[pod_uid], pod):
                 group.put(written, if_known=True)
+        if any(is_gated(pod) and not pod_status.is_terminating(pod) for pod in holders):
+            group.inherited = {}
         throttle.note_stored(summary, status)
         if (manifest := self._job_object(key)) and self.uid(manifest) == uid:
             tracked.manifest = manifest
@@ -192,45 +198,52 @@ class PodAdapter(JobAdapter):
         elif status.state.has_processes and tracked.status.state.has_processes:
             slots = self._pod_slots(tracked, now)
             times += [slots.next_look(), lost[0] if (lost := _group_loss(pods, slots)) else None]
+        elif not tracked.status.state.has_processes:
+            await self._delete_outdated(tracked.manifest)
         return min(filter(None, times), default=None)
 
     async def hold(self, manifest: Object, reason: Reason) -> None:
-        """Remove Kueue's finalizer from a leftover pod.
+        """Remove Kueue's finalizer from a leftover pod, and let a StatefulSet that has been mended replace its pods.
 
         Nothing else needs doing: a gated pod cannot run, and a pod without a gate could be stopped only by deleting it.
         """
         if pod := self._leftovers.get(manifest[_JOB][0]):
             await self._patch_pod(pod, pod)
+        await self._delete_outdated(manifest)
 
-    def _size_of(self, pod: Object) -> int:
-        """Return how many pods the pod's group is to have. A StatefulSet's can change, even through `kubectl scale`."""
-        if (owner := stateful_set_of(pod)) is None:
-            return group_size(pod) or 1
-        if (found := self._sets.get(pod["metadata"]["namespace"], owner["name"])) is None:
-            raise NotQueuedError("GroupIncomplete", f"its StatefulSet {owner['name']!r} is gone, or names no queue")
-        return int(max(1, found["spec"]["replicas"]))
-
-    def _rescaled(self, tracked: TrackedJob, slots: PodSlots) -> list[events.Report]:
+    def _set_changes(self, tracked: TrackedJob, slots: PodSlots) -> list[events.Report]:
         """Report what has changed in a running StatefulSet: it gives back room, or queues again if it needs more."""
         pods, role = tracked.manifest[_JOB][2], tracked.job.roles[0].name
-        if not ((owner := stateful_set_of(pods[0])) and self._sets.get(tracked.key.namespace, owner["name"])):
+        if self._sets.of(pods[0]) is None:
             return []
-        if (size := self._size_of(pods[0])) > len(slots.places):
+        if (size := self._sets.group_size(pods[0])) > len(slots.places):
             return slots.report_displaced(f"its StatefulSet was scaled up to {size} pods", ())
         if any(is_gated(pod) and not slots.roles_of(pod) and not annotation_of(pod, GATED_BY) for pod in pods):
-            return slots.report_displaced("its StatefulSet's new pods ask for other resources", ())
+            return slots.report_displaced("its StatefulSet's new pods ask for other resources or another queue", ())
         return slots.report_succeeded(slots.spare_steps({role: size}))
 
-    def _set_changed(self, old: Object | None, new: Object | None) -> None:
-        """Wake the group of a StatefulSet that has changed."""
-        metadata = (new or old or {})["metadata"]
-        self._wake(JobKey(POD.framework, metadata["namespace"], _GROUP + metadata["name"]))
+    def _set_changed(self, namespace: str, name: str) -> None:
+        """Wake the group of a StatefulSet that has changed, and forget the group if it will get no more pods."""
+        key = JobKey(POD.framework, namespace, _GROUP + name)
+        if (group := self._groups.get(key)) and group.last_pod and not self._sets.will_replace(group.last_pod):
+            group.last_pod = None
+            if not group:
+                del self._groups[key]
+        self._wake(key)
+
+    async def _delete_outdated(self, manifest: Object) -> None:
+        """Delete the pods of a waiting StatefulSet whose template has changed since they were made."""
+        for pod in filter(self._sets.take_if_outdated, manifest[_JOB][2]):
+            await writes.delete_pod(self._api, pod, manifest)
+
+    def _new_group(self) -> PodGroup:
+        return PodGroup(self._index.has_owning_job, self._sets.will_replace)
 
     def _job_object(self, key: JobKey) -> Object | None:
         """Return the object that stands for a pod group's job: the pod with its record, with the key `_JOB` added."""
         group = self._groups.get(key)
         uid, pods = group.job_and_pods(time.time()) if group else ("", [])
-        if not pods:
+        if not (group and pods):
             return None
         holders = [pod for pod in pods if _holds_record(pod, uid)]
         if len({annotation_of(pod, names.RECORD) for pod in holders}) > 1:
@@ -242,17 +255,20 @@ class PodAdapter(JobAdapter):
             for name in (names.CANCEL, names.SUSPEND, names.ASKED)
             if (value := annotation_of(pod, name))
         }
+        requests = group.inherited | requests
         return with_annotations((holders or pods)[0], requests) | {_JOB: (key, uid, pods)}
 
     def _pod_slots(self, tracked: TrackedJob, now: float) -> PodSlots:
         """Match the group's pods to its steps, by the step that each was released for or by what it asks for."""
         key, _, pods = tracked.manifest[_JOB]
-        group = self._groups.get(key) or PodGroup(self._index.has_owning_job)
+        group = self._groups.get(key) or self._new_group()
 
         def roles_of(pod: Object) -> Sequence[str]:
             """Return the roles that this pod can fill, its own first."""
             if step := annotation_of(pod, names.STEP) if not is_gated(pod) else "":
                 return (step.rpartition("-")[0],)
+            if label_of(pod, names.QUEUE) != tracked.job.queue:
+                return ()
             try:
                 check_gatekeepers(pod)
                 own = self._sharing.adjust_role(group.read(pod).job.roles[0], pod)
@@ -300,7 +316,7 @@ class PodAdapter(JobAdapter):
             self._wake(was)
         if new and key:
             if key not in self._groups:
-                self._groups[key] = PodGroup(self._index.has_owning_job)
+                self._groups[key] = self._new_group()
             self._groups[key].put(new)
             self._wake(key)
         if (pod := new or old) and (was or key):

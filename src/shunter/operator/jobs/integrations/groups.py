@@ -19,12 +19,19 @@ from shunter.model.status import JobStatus
 from shunter.model.transitions import Intent
 from shunter.model.workloads import Object, Workload
 
+_LONG_AGO = "2000-01-01T00:00:00Z"
+
 
 class PodGroup:
     """The pods of one group name, and the job that they were admitted as."""
 
-    def __init__(self, is_claimed: Callable[[Object], bool]) -> None:
-        self._is_claimed = is_claimed
+    def __init__(self, is_claimed: Callable[[Object], bool], is_replaced: Callable[[Object], bool]) -> None:
+        """`is_claimed` tells whether a pod belongs to another job, and `is_replaced` whether another will follow."""
+        self._is_claimed, self._is_replaced = is_claimed, is_replaced
+        self.last_pod: Object | None = None
+        """The pod that left the group empty, until its replacement comes. It keeps a running job's quota meanwhile."""
+        self.inherited: dict[str, str] = {}
+        """The requests to suspend or cancel that were on replaced pods, until they are stored on the new ones."""
         self._pods: dict[str, Object] = {}
         self._read: dict[str, Workload] = {}
         self.job: Job | None = None
@@ -33,7 +40,7 @@ class PodGroup:
         """The status of `job`, as it was last committed."""
 
     def __bool__(self) -> bool:
-        return bool(self._pods)
+        return bool(self._pods or self.last_pod)
 
     def put(self, pod: Object, *, if_known: bool = False) -> None:
         """Keep this version of a pod unless a later one is known.
@@ -43,12 +50,18 @@ class PodGroup:
         """
         known = self._pods.get(uid := pod["metadata"]["uid"])
         if version_of(known) <= version_of(pod) if known else not if_known:
-            self._pods[uid] = pod
+            self._pods[uid], self.last_pod = pod, None
             self._read.pop(uid, None)
 
     def drop(self, pod: Object) -> None:
         self._pods.pop(pod["metadata"]["uid"], None)
         self._read.pop(pod["metadata"]["uid"], None)
+        if self._is_replaced(pod):
+            self.inherited |= {
+                key: value for key in (names.CANCEL, names.SUSPEND) if (value := annotation_of(pod, key))
+            }
+            if not self._pods:
+                self.last_pod = pod | {"metadata": pod["metadata"] | {"deletionTimestamp": _LONG_AGO}}
 
     def read(self, pod: Object) -> Workload:
         """Return the workload that one pod asks for, cached until the pod changes."""
@@ -64,6 +77,8 @@ class PodGroup:
         pods = sorted((pod for pod in self._pods.values() if not self._is_claimed(pod)), key=_creation_order)
         if self.job is None:
             self._recover(pods)
+        elif self.last_pod and not self.status.stopping:
+            pods = [self.last_pod]
         if self.job:
             own = [pod for pod in pods if not is_gated(pod) and label_of(pod, names.JOB_UID) == self.job.uid]
             if members := self._remaining_members(own, _pods_without_step(pods), now):
@@ -83,7 +98,8 @@ class PodGroup:
         if not status.state.has_processes:
             return staying if status.state.finished and not unqueued else []
         if not status.stopping:
-            return sorted([*own, *unqueued], key=_creation_order) if staying or unqueued else []
+            goes_on = staying or unqueued or any(map(self._is_replaced, own))
+            return sorted([*own, *unqueued], key=_creation_order) if goes_on else []
         # Deleted pods do not come back, so a job that was to be queued again ends with them.
         return own if is_ending(status) or any(pod_status.is_live(pod, now) for pod in own) else []
 
