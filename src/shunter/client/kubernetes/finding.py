@@ -12,7 +12,7 @@ from shunter.kube.operator_options import KindName
 from shunter.kube.record import NewerRecordError, annotations_of, read_record
 from shunter.manifests.integrations.common import job_owner, label_of
 from shunter.manifests.integrations.frameworks import TRAINING_APIS, read_frameworks
-from shunter.manifests.integrations.pods import group_of
+from shunter.manifests.integrations.pods import group_of, stateful_set_of
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.kubeflow.trainjob.names import TRAIN_JOB
@@ -80,14 +80,18 @@ class JobFinder:
         """Yield the job at once, and after each change for `seconds`. Raise once it is deleted or replaced."""
         # A group's record moves from pod to pod, and its uid changes while its pods are being made.
         which = {"selector": names.QUEUE} if kind == POD else {"field_selector": f"metadata.name={name}"}
+        comes_back = False
         for objects in self._session.watch(kind, self._session.namespace, seconds, hangup, **which):
             found = (
                 _find_pod_job(objects.values(), name)
                 if kind == POD
                 else objects.get(name) and _read_job(kind, objects[name])
             )
+            if not found and comes_back:
+                continue
             if not found:
                 raise NotFoundError(f"job {name!r} was deleted")
+            comes_back = kind == POD and stateful_set_of(found.manifest) is not None
             if found.job.uid != uid and kind != POD:
                 raise job_replaced(name)
             yield found

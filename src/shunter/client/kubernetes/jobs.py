@@ -21,6 +21,7 @@ from shunter.kube.api.errors import ApiError
 from shunter.kube.operator_options import SYSTEM_NAMESPACE
 from shunter.manifests.integrations.common import annotation_of
 from shunter.manifests.integrations.frameworks import TRAINING_APIS
+from shunter.manifests.integrations.pods import stateful_set_of
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.kubeflow.trainjob.names import TRAIN_JOB
@@ -257,7 +258,9 @@ class ClusterJobs(Jobs):
         while True:
             found = None
             for found in self._watch(job, max(0, deadline - time.monotonic()) or (OPERATOR_SECONDS if patience else 0)):
-                if not found.pending_request and not found.status.stopping:
+                # A StatefulSet's new pods have no record until the operator has passed the request on to them.
+                is_renewed = found.record is None and stateful_set_of(found.manifest) is not None
+                if not (found.pending_request or found.status.stopping or is_renewed):
                     return found
             if found is None:
                 raise ApiError(f"cannot reach the API server to see job {job.name} stop")

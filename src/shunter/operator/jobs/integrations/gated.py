@@ -165,7 +165,11 @@ class PodAdapter(JobAdapter):
             wanted = self._pods_to_release(tracked, group, status) if runs else {}
         holders = _record_holders([wanted.get(pod["metadata"]["uid"], pod) for pod in pods], uid)
         holder_uids, throttle = [pod["metadata"]["uid"] for pod in holders], tracked.state(RecordThrottle)
-        if not wanted and holder_uids == tracked.memo.keepers and throttle.can_wait(tracked, status):
+        if (
+            not (wanted or group.inherited)
+            and holder_uids == tracked.memo.keepers
+            and throttle.can_wait(tracked, status)
+        ):
             return
         tracked.memo.keepers, summary = holder_uids, RecordThrottle.summary(tracked, status)
         text = record() or annotation_of(tracked.manifest, names.RECORD)

@@ -60,6 +60,8 @@ class PodGroup:
             self.inherited |= {
                 key: value for key in (names.CANCEL, names.SUSPEND) if (value := annotation_of(pod, key))
             }
+            if self.job and self.status.intent is Intent.SUSPEND:
+                self.inherited[names.SUSPEND] = "true"
             if not self._pods:
                 self.last_pod = pod | {"metadata": pod["metadata"] | {"deletionTimestamp": _LONG_AGO}}
 
