@@ -33,6 +33,7 @@ def torchtune_runtime():
 
 def test_every_option_reaches_the_job_that_the_operator_queues():
     resources = {"cpu": "1500m", "memory": "1G", "gpu_memory": "8Gi", "gpu_cores": 25, "example.com/NPU": 2}
+    resources["mig-1g.5gb"] = 1
     request = requested(
         CustomTrainer(func=nothing, image="mine", num_nodes=4, resources_per_node=resources | {"storage": "2Gi"}),
         *(options.Name("j"), options.Queue("research"), options.Priority(-3), options.Retries(2)),
@@ -49,7 +50,7 @@ def test_every_option_reaches_the_job_that_the_operator_queues():
     assert (job.timeout_seconds, job.grace_seconds, job.labels["team"]) == (2, 0, "a")
     assert (role.replicas, role.min_replicas, role.processes, role.constraints.cards.use_types) == (4, 2, 3, ("A1",))
     assert (role.resources, role.share) == (Resources(1500, 10**9, 1), CardShare(8 * 2**30, 0, 25))
-    assert dict(role.extras) == {"example.com/NPU": 2, "ephemeral-storage": 2**31}
+    assert dict(role.extras) == {"example.com/NPU": 2, "ephemeral-storage": 2**31, "nvidia.com/mig-1g.5gb": 1}
     assert (job.trace.trace_id, job.trace.parent_id, job.trace.sampled, job.trace.state) == (
         *("a" * 32, "b" * 16),
         *(False, "k=v"),
@@ -186,7 +187,6 @@ def test_no_variable_is_too_long_for_linux_and_too_much_is_refused():
         (api.BuiltinTrainer({}), [], "config must be of the type TorchTuneConfig, not a dict"),
         (api.BuiltinTrainer(api.TorchTuneConfig()), [options.TrainerArgs(["a"])], "cannot go with a BuiltinTrainer"),
         (CustomTrainerContainer("i", resources_per_node={"a.com/b": "lots"}), [], "'lots' is not an amount"),
-        (CustomTrainerContainer("i", resources_per_node={"mig-1g.5gb": 1}), [], "MIG profiles work only on a cluster"),
         (CustomTrainerContainer("i", env={"_SHUNTER_PARCEL_0": ""}), [], "Shunter sets _SHUNTER_PARCEL_0 itself"),
         (CustomTrainerContainer("i", env={"A": "\udcff"}), [], "not valid Unicode"),
         (None, [options.MinNodes(2)], "the minimum of 2 nodes is above the job's full size of 1"),

@@ -213,6 +213,8 @@ def worker(pod=None, **container):
         (worker(env=[{"name": "K", "valueFrom": {"secretKeyRef": {"name": "s"}}}]), "K comes from secretKeyRef"),
         (worker(envFrom=[{"secretRef": {"name": "s"}}]), "envFrom needs a cluster's"),
         (worker({"initContainers": [{"name": "first", "image": "i"}]}), "init container first cannot run"),
+        (worker(resources={"limits": {"nvidia.com/mig-1g.5gb": 1}}), "MIG profiles work only on a cluster"),
+        (worker({"resourceClaims": [{"name": "a", "resourceClaimName": "a"}]}), "DRA works only on a cluster"),
         (manifest("MPIJob", {"Launcher": group(command=["true"])}), "its launcher enters other pods"),
         (batch_job(["true"], completions=3), "each pod of a Job runs once"),
     ],

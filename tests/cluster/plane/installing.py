@@ -38,6 +38,15 @@ class Installed:
         wait_until(lambda: "denied the request" in refusal(lambda: default.create(forged, dry_run=True)), "a verdict")
 
 
+def installed_operator(plane, start_operator):
+    """The body of a module's fixture: an operator with only its installation's rights, which it must find enough."""
+    installed = Installed(plane, start_operator)
+    operator = installed.start()
+    installed.wait_until_called()
+    yield operator
+    assert not complaints(operator)
+
+
 def refusal(action):
     """Empty if it is not refused."""
     try:

@@ -5,7 +5,7 @@ import yaml
 
 from shunter.kube.record import read_record
 from tests.cluster.harness import condition, name_of, stays, wait_until
-from tests.cluster.plane.installing import Installed, complaints, findings
+from tests.cluster.plane.installing import findings, installed_operator
 from tests.cluster.plane.training import QUEUE, pytorch_job
 from tests.cluster.queueing import kueue, open_crd, reaches, workload_of
 from tests.manifests.queued_samples import KUEUE, job
@@ -19,12 +19,8 @@ PLACEHOLDER = "shunter/placeholder"
 def running(plane, crds, module_kubelet, module_operator):
     requests = open_crd("ProvisioningRequest", "provisioningrequests", "autoscaling.x-k8s.io/v1")
     plane.install_crds(requests, open_crd("NodePool", "nodepools", "karpenter.sh/v1", "Cluster"))
-    installed = Installed(plane, module_operator)
-    operator = installed.start()
-    installed.wait_until_called()
     module_kubelet.automate()
-    yield operator
-    assert not complaints(operator)
+    yield from installed_operator(plane, module_operator)
 
 
 @pytest.fixture(params=["the Cluster Autoscaler", "Karpenter"])

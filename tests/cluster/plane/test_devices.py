@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.harness import stays
-from tests.cluster.plane.installing import Installed, complaints
+from tests.cluster.plane.installing import installed_operator
 from tests.cluster.plane.training import QUEUE, pytorch_job, told
 from tests.cluster.queueing import kueue, reaches, workload_of
 from tests.manifests.queued_samples import job, pod, template
@@ -27,12 +27,8 @@ def running(plane, crds, cluster, module_kubelet, module_operator):
         cluster.create(dra("ResourceSlice", driver, driver=driver, nodeName="cards", pool=pool, devices=devices))
         cluster.create(dra("DeviceClass", driver, selectors=selectors))
     cluster.create(kueue("ResourceFlavor", "any"))
-    installed = Installed(plane, module_operator)
-    operator = installed.start()
-    installed.wait_until_called()
     module_kubelet.automate()
-    yield operator
-    assert not complaints(operator)
+    yield from installed_operator(plane, module_operator)
 
 
 def dra(kind, name, /, **spec):

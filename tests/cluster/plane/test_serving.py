@@ -3,8 +3,8 @@
 import pytest
 
 from shunter.kube.record import read_record
-from tests.cluster.harness import name_of, stays, wait_until
-from tests.cluster.plane.installing import Installed, complaints, refused
+from tests.cluster.harness import condition, name_of, stays, wait_until
+from tests.cluster.plane.installing import installed_operator, refused
 from tests.cluster.plane.test_frameworks import make_pods, set_status
 from tests.cluster.plane.training import pytorch_job
 from tests.cluster.queueing import HIGH, furnish, make_queue, open_crd, reaches, workload_of
@@ -23,12 +23,8 @@ VERSIONS = {
 def running(plane, crds, cluster, module_kubelet, module_operator):
     plane.install_crds(*(open_crd(kind, f"{kind.lower()}s", version) for kind, version in VERSIONS.items()))
     furnish(cluster, module_kubelet)
-    installed = Installed(plane, module_operator)
-    operator = installed.start()
-    installed.wait_until_called()
     module_kubelet.automate()
-    yield operator
-    assert not complaints(operator)
+    yield from installed_operator(plane, module_operator)
 
 
 def queued(kind, **spec):
@@ -65,7 +61,7 @@ def test_a_deployments_pods_are_queued_one_by_one(kube):
 def test_a_stateful_set_starts_whole_and_is_counted_again_when_it_is_scaled(kube, policy):
     make_queue(kube, {"steady": 2})
     kube.create(server("StatefulSet", 3, podManagementPolicy=policy))
-    waiting = workload_of(kube, "web-0", lambda now: now.get("status"))
+    waiting = workload_of(kube, "web", lambda now: now.get("status"))
     assert [each["count"] for each in waiting["spec"]["podSets"]] == [3]
     counted = wait_for_pods(kube, 0, gated=3 if policy == "Parallel" else 1)
     make_queue(kube, {"steady": 3})
@@ -133,6 +129,10 @@ def test_a_lone_replica_that_exits_0_keeps_its_quota_through_a_rollout_and_frees
     assert read_record(kube.get("Job", "other")).status().attempt == 0
     kube.kubectl("scale", "statefulset/web", "--replicas=0")
     reaches(kube, "Job", "other", "Running")
+    workload_of(kube, "web", "Finished")
+    kube.delete("Job", "other")
+    kube.kubectl("scale", "statefulset/web", "--replicas=1")
+    workload_of(kube, "web", lambda now: condition(now, "Admitted") and not condition(now, "Finished"))
 
 
 @pytest.mark.parametrize("policy", ["OrderedReady", "Parallel"])
@@ -154,14 +154,14 @@ def test_a_suspended_stateful_set_stays_down_until_it_is_resumed(kube, policy):
     kube.create(server("StatefulSet", 2, podManagementPolicy=policy))
     wait_for_pods(kube, 2)
     for by_command in (True, False):
-        workload = workload_of(kube, "web-0", "Admitted")
+        workload = workload_of(kube, "web", "Admitted")
         if by_command:
             assert "web is Suspended" in kube.shunter("suspend", "--backend=kubernetes", "web").stdout
         else:
             kube.patch("Workload", workload, {"spec": {"active": False}})
         counted = wait_for_pods(kube, 0, gated=2 if policy == "Parallel" else 1)
         stays(lambda counted=counted: counted()[0] == 0, "the set down")
-        workload = workload_of(kube, "web-0", lambda now: now["spec"]["active"] is False)
+        workload = workload_of(kube, "web", lambda now: now["spec"]["active"] is False)
         if by_command:
             kube.shunter("resume", "--backend=kubernetes", "web")
         else:

@@ -18,10 +18,10 @@ from shunter.model.workloads import GangRequest, Object, Workload
 
 _ON_A_CLUSTER = "use --backend kubernetes"
 _NO_MPI = f"its launcher enters other pods, which one machine lacks; {_ON_A_CLUSTER}, or `shunter run -- mpirun ...`"
-# One machine honours these keys, or they ask for what a process has anyway. Any other key gets a warning.
+# One machine honours or refuses these keys, or they ask for what a process has anyway. Any other gets a warning.
 _POD_KEYS = frozenset(
     """affinity automountServiceAccountToken containers dnsPolicy enableServiceLinks hostIPC hostNetwork hostPID
-    hostname imagePullSecrets initContainers nodeName nodeSelector overhead resources restartPolicy
+    hostname imagePullSecrets initContainers nodeName nodeSelector overhead resourceClaims resources restartPolicy
     shareProcessNamespace subdomain terminationGracePeriodSeconds tolerations volumes""".split()  # noqa: SIM905
 )
 _CONTAINER_KEYS = frozenset(

@@ -137,6 +137,10 @@ class JobAdapter(Protocol):
         """Return the objects that make up the job. Only a pod group has several."""
         return [manifest]
 
+    def workload_owners(self, manifest: Object) -> list[Object]:
+        """Return the objects that own the job's Workload."""
+        return self.members(manifest)
+
     def workload_name(self, manifest: Object) -> str:
         """Return the name of the job's Workload object."""
         return workloads.workload_name(self.kind, manifest["metadata"]["name"], manifest["metadata"]["uid"])

@@ -5,6 +5,7 @@ from msgspec import Struct
 
 from shunter.kube.record import JobRecord
 from shunter.manifests.integrations.admitted import Merge
+from shunter.model.job import Job
 from shunter.model.transitions import Failure
 from shunter.model.workloads import Object
 
@@ -29,6 +30,10 @@ class PriorityEdit(Struct, frozen=True, array_like=True):
     priority: int
     asked_priority: int
     asked_class: str
+
+    def applies_to(self, asked: Job) -> bool:
+        """Tell whether the job still asks for the priority that it did when the edit was made."""
+        return (self.asked_priority, self.asked_class) == (asked.priority, asked.priority_class)
 
 
 class Memo(Struct, omit_defaults=True, rename="camel"):

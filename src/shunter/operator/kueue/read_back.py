@@ -38,12 +38,13 @@ class ReadBack:
     async def _pass_on_settings(self, tracked: TrackedJob, asked: Settings, written: Settings) -> bool:
         """Suspend, resume or reprioritize the job, where the Workload differs from what was last written to it."""
         present, is_edited = self.settings_of(tracked), False
-        if asked.priority not in (written.priority, present.priority) and tracked.workload:
-            job = tracked.workload.job
-            edit = PriorityEdit(asked.priority, job.priority, job.priority_class)
-            if is_edited := tracked.memo.priority != edit:
-                tracked.memo.priority = edit
-                self._tracker.recount_job(tracked.key)
+        job, taken = tracked.workload.job if tracked.workload else None, tracked.memo.priority
+        # An edit that the job has overtaken is remembered until the Workload is rewritten, or it would be taken twice.
+        if job and taken and not taken.applies_to(job) and written.priority == present.priority:
+            taken = tracked.memo.priority = None
+        if job and asked.priority not in (written.priority, present.priority, taken and taken.priority):
+            tracked.memo.priority, is_edited = PriorityEdit(asked.priority, job.priority, job.priority_class), True
+            self._tracker.recount_job(tracked.key)
         is_ending = tracked.status.intent in (Intent.CANCEL, Intent.COMPLETE)
         if asked.active not in (written.active, present.active) and not is_ending:
             await set_suspended(self._api, self._tracker.adapters[tracked.key.framework], tracked, not asked.active)

@@ -191,9 +191,9 @@ class WorkloadWriter:
         has_settings = stored and is_own and settings == stored.settings == stored.written
         if stored and has_settings and (not spec or _is_stored(tracked, sent, stored.spec_hash)):
             return stored
-        owners = self._tracker.adapters[tracked.key.framework].members(tracked.manifest)
+        owners = self._tracker.adapters[tracked.key.framework].workload_owners(tracked.manifest)
         metadata = {
-            "labels": {JOB_UID: tracked.job.uid, _OWNER_UID: tracked.manifest["metadata"]["uid"]},
+            "labels": {JOB_UID: tracked.job.uid, _OWNER_UID: owners[0]["metadata"]["uid"]},
             "annotations": {WRITTEN: msgspec.json.encode(settings).decode()},
             "ownerReferences": [_reference(each, is_only=len(owners) == 1) for each in owners],
         }

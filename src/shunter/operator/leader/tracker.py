@@ -358,8 +358,7 @@ class JobTracker:
         """Send the core the job's edited request. An edit that is refused is tried again whenever the job is woken."""
         latest = self.scheduler.controller.job_as_amended(tracked.job.uid)
         edit = tracked.memo.priority
-        if edit and (edit.asked_priority, edit.asked_class) != (workload.job.priority, workload.job.priority_class):
-            edit = tracked.memo.priority = None
+        edit = edit if edit and edit.applies_to(workload.job) else None
         if job := self._hooks.defaults.amendment(workload, latest, tracked.status.state.holds_room, edit):
             self.scheduler.apply(events.Amend(job))
             if not tracked.status.state.finished:

@@ -87,6 +87,14 @@ class PodAdapter(JobAdapter):
     def members(self, manifest: Object) -> list[Object]:
         return list(manifest[_JOB][2])
 
+    def workload_owners(self, manifest: Object) -> list[Object]:
+        found = self._sets.of(manifest)
+        return (
+            [found | {"apiVersion": STATEFUL_SET.api_version, "kind": STATEFUL_SET.kind}]
+            if found
+            else self.members(manifest)
+        )
+
     def workload_name(self, manifest: Object) -> str:
         if owner := stateful_set_of(manifest):
             return workload_name(STATEFUL_SET, owner["name"], owner["uid"])
