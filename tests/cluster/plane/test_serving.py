@@ -226,6 +226,9 @@ def test_a_ray_cluster_is_suspended_until_it_has_quota_and_again_when_it_is_pree
     if kind == "RayService":
         child = kube.create(owned(queued("RayCluster", **spec), started))
         assert not child["spec"]["suspend"]
+        with refused("spec.rayClusterConfig: KubeRay would start a second cluster"):
+            kube.patch(kind, "web", {"spec": {"rayClusterConfig": {"rayVersion": "3"}}})
+        kube.patch(kind, "web", {"spec": {"serveConfigV2": "applications: []"}})
     make_pods(kube, spec["headGroupSpec"]["template"], "head")
     make_pods(kube, spec["workerGroupSpecs"][0]["template"], "worker-a", "worker-b")
     reaches(kube, kind, "web", "Running")

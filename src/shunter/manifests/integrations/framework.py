@@ -143,6 +143,8 @@ class Framework(Struct, frozen=True, kw_only=True):
     refusals: tuple[tuple[Matcher, str], ...] = ()
     stops: tuple[tuple[Matcher, dict[str, str]], ...] = ()
     """The states in which the kind's controller ignores the suspend flag, each with a status that stops the job."""
+    frozen: tuple[tuple[Path, Matcher, str], ...] = ()
+    """The fields that may not change while a job runs, each with the jobs for which that holds, and the reason."""
     wraps: Wrapping | None = None
     """If it has this, the paths of `pods` start at each component."""
 

@@ -77,10 +77,15 @@ def _read_framework(root: Field) -> Framework:
         failed=failed,
         refusals=tuple(map(_read_refusal, root["refuse"].items())),
         stops=tuple(map(_read_stop, root["stop"].items())),
+        frozen=tuple(map(_read_frozen, root["frozen"].items())),
         wraps=_read_wrapping(wraps) if wraps else None,
     )
     root.finish()
     return framework
+
+
+def _read_frozen(field: Field) -> tuple[Path, Matcher, str]:
+    return _read_path(field["path"].required()) or (), _read_matcher(field), field["because"].required().text()
 
 
 def _read_wrapping(field: Field) -> Wrapping:

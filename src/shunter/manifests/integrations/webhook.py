@@ -81,6 +81,9 @@ def check_update(old: Object, new: Object, frameworks: Sequence[Framework]) -> l
     problems = _check_metadata_update(old, new, frameworks, was_held and (is_held or not _has_queue_label(new)))
     if was_held and not is_held and _has_queue_label(new):
         problems.append(f"{'.'.join(framework.suspend_path)}: its queue will start it; `shunter why` tells when")
+    for path, test, reason in () if was_held or is_held else framework.frozen:
+        if at(old, path) != at(new, path) and test.holds(new):
+            problems.append(f"{'.'.join(map(str, path))}: {reason}")
     return problems
 
 

@@ -16,3 +16,6 @@ serves: true
 refuse:
   - when: {spec.rayClusterConfig.enableInTreeAutoscaling: true}
     because: a queued service has a fixed size; turn autoscaling off
+frozen:
+  - path: spec.rayClusterConfig
+    because: KubeRay would start a second cluster, which has no quota; run `shunter suspend`, edit it, and resume it
