@@ -42,6 +42,8 @@ class RuntimeView(NamedTuple):
     """The framework whose variables the operator gives the pods: torch, jax, xgboost, mpi, or none."""
     trainer_jobs: tuple[str, ...] = (TRAINER_ROLE,)
     """The replicated jobs that train."""
+    tolerations: tuple[Mapping[str, object], ...] = ()
+    """Those of their pods."""
 
 
 class Jobs(ABC):

@@ -2,8 +2,10 @@
 
 import dataclasses
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from shunter.client import commands
 from shunter.client.extras import Extras
@@ -57,8 +59,10 @@ class JobRequest:
     downloads: Sequence[Download] = ()
     attachment: Attachment = Attachment()  # noqa: RUF009 (it is frozen)
 
-    # Only for the container backend.
     volumes: Sequence[str] = ()
+    """They are for containers and for Kubernetes, each as `parse_volume` takes it."""
+
+    # Only for the container backend.
     directory: str | None = None
     pull_policy: str | None = None
     keeps_entrypoint: bool = False
@@ -67,6 +71,10 @@ class JobRequest:
     """The container backend fills this in from the fields above."""
 
     # Only for Kubernetes, where a request may have neither a command nor a function.
+    node_selector: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tolerations: Sequence[str] = ()
+    secret_env: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """By variable, where its value is kept: SECRET, or SECRET:KEY."""
     other_resources: dict[str, str] = dataclasses.field(default_factory=dict)
     spec: Object = dataclasses.field(default_factory=dict)
     """Further parts of the TrainJob's spec."""
@@ -86,16 +94,45 @@ class JobRequest:
         return (self.title or shlex.join(self.command) or otherwise).encode(errors="replace").decode()[:_LONGEST_TITLE]
 
 
+class Volume(NamedTuple):
+    """One volume that a job asks for. `source` is a path or a name."""
+
+    source: str
+    target: str
+    read_only: bool
+    is_claim: bool
+
+
+def parse_volume(text: str) -> Volume:
+    """Parse SOURCE:TARGET[:ro] as `docker run --volume` takes it. A SOURCE of claim:NAME is a volume claim."""
+    if not (parts := re.fullmatch(r"(claim:(?!/))?(.+?):(/[^:]+)(?::(ro|rw))?", str(text))):
+        raise InvalidInputError(
+            f"the volume {text!r} is not SOURCE:TARGET[:ro] with an absolute TARGET, as ./data:/data"
+        )
+    return Volume(parts[2], os.path.normpath(parts[3]), parts[4] == "ro", bool(parts[1]))
+
+
 def random_name_suffix() -> str:
     """Return five random characters such as an API server puts after a `generateName`."""
     return "".join(_NAME_LETTERS[byte % len(_NAME_LETTERS)] for byte in os.urandom(5))
 
 
-def check_request_text(request: JobRequest) -> None:
-    """Refuse variables, arguments and packages that no job can take, and container options without a container."""
-    if request.containment is None and (request.volumes or request.directory or request.pull_policy):
-        raise InvalidInputError("--volume, --workdir and --pull are for containers; add --backend container")
-    for name, value in request.env.items():
+def _check_backend_options(request: JobRequest, on_cluster: bool) -> None:
+    """Refuse the options that only another backend has."""
+    if request.containment is None and (request.directory or request.pull_policy):
+        raise InvalidInputError("--workdir and --pull are for containers; add --backend container")
+    if request.containment is None and request.volumes and not on_cluster:
+        raise InvalidInputError(
+            "volumes are for containers and clusters; add --backend container, or use the path itself"
+        )
+    if (request.node_selector or request.tolerations or request.secret_env) and not on_cluster:
+        raise InvalidInputError("a node selector, tolerations and Secrets are for clusters; add --backend kubernetes")
+
+
+def check_request_text(request: JobRequest, *, on_cluster: bool = False) -> None:
+    """Refuse variables, arguments and packages that no job can take, and options that this backend lacks."""
+    _check_backend_options(request, on_cluster)
+    for name, value in (*request.env.items(), *request.secret_env.items()):
         if not name or "=" in name or "\0" in name:
             raise InvalidInputError("a variable's name must not be empty or hold '=' or a NUL character")
         if "\0" in value:

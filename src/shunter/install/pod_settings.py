@@ -1,24 +1,19 @@
 """Where the operator's pods run and what they ask for, as the flags of `shunter install` say it."""
 
-import re
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from shunter.manifests.k8s.meta import read_labels, read_name, read_tolerations
+from shunter.manifests.k8s.flags import checked, format_toleration, parse_toleration
+from shunter.manifests.k8s.meta import read_labels, read_name
 from shunter.manifests.parsing.fields import Field
-from shunter.manifests.parsing.objects import read_object
 from shunter.model.errors import InvalidInputError
 from shunter.model.units import parse_quantity
 from shunter.model.workloads import Object
 
-_Value = TypeVar("_Value")
 # There is no limit by default, since the operator's memory grows with the cluster's pods.
 _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
 _RESOURCES = ("cpu", "memory", "ephemeral-storage")
-_TOLERATION = re.compile(r"(?P<key>[^=:]*)(?:=(?P<value>[^:]*))?(?::(?P<effect>\w*)(?::(?P<seconds>-?[0-9]{1,18}))?)?")
-_ANY_KEY = "*"
 
 
 class PodSettings(Struct, frozen=True):
@@ -42,10 +37,10 @@ class PodSettings(Struct, frozen=True):
         """Build the settings from the values of the flags. It raises InvalidInputError, which names a bad one."""
         labels = _pairs("--node-selector", node_selector)
         fields = {
-            "tolerations": [_toleration(text) for text in tolerations],
-            "nodeSelector": _checked("--node-selector", labels, read_labels),
-            "priorityClassName": priority_class and _checked("--priority-class", priority_class, read_name),
-            "imagePullSecrets": [{"name": _checked("--image-pull-secret", name, read_name)} for name in pull_secrets],
+            "tolerations": [parse_toleration(text) for text in tolerations],
+            "nodeSelector": checked("--node-selector", labels, read_labels),
+            "priorityClassName": priority_class and checked("--priority-class", priority_class, read_name),
+            "imagePullSecrets": [{"name": checked("--image-pull-secret", name, read_name)} for name in pull_secrets],
         }
         return cls(fields, _resources(_REQUESTS | _amounts("--requests", requests), _amounts("--limits", limits)))
 
@@ -55,39 +50,13 @@ def pod_flags(pod: Object) -> list[str]:
     resources = pod["containers"][0].get("resources", {})
     requests = {name: amount for name, amount in resources.get("requests", {}).items() if amount != _REQUESTS.get(name)}
     return [
-        *(f"--toleration={_toleration_text(each)}" for each in pod.get("tolerations", ())),
+        *(f"--toleration={format_toleration(each)}" for each in pod.get("tolerations", ())),
         *(f"--node-selector={key}={value}" for key, value in pod.get("nodeSelector", {}).items()),
         *([f"--priority-class={pod['priorityClassName']}"] if pod.get("priorityClassName") else []),
         *(f"--image-pull-secret={each['name']}" for each in pod.get("imagePullSecrets", ())),
         *(f"--requests={name}={amount}" for name, amount in requests.items()),
         *(f"--limits={name}={amount}" for name, amount in resources.get("limits", {}).items()),
     ]
-
-
-def _toleration(text: str) -> Object:
-    """Parse KEY[=VALUE][:EFFECT[:SECONDS]], which starts as `kubectl taint` spells a taint."""
-    match = _TOLERATION.fullmatch(text)
-    if not (match and match["key"]):
-        raise InvalidInputError(f"--toleration: {text!r} is not KEY[=VALUE][:EFFECT], such as dedicated=ops:NoSchedule")
-    parts = {
-        "key": "" if match["key"] == _ANY_KEY else match["key"],
-        "operator": "Exists" if match["value"] is None else "Equal",
-        "value": match["value"],
-        "effect": match["effect"],
-    }
-    toleration: Object = {name: part for name, part in parts.items() if part}
-    if match["seconds"]:
-        toleration["tolerationSeconds"] = int(match["seconds"])
-    _checked("--toleration", [toleration], lambda field: read_tolerations(field, of_pod=True))
-    return toleration
-
-
-def _toleration_text(toleration: Object) -> str:
-    """Return the toleration as `--toleration` takes it."""
-    text: str = toleration.get("key") or _ANY_KEY
-    if toleration.get("operator") != "Exists":
-        text += f"={toleration.get('value', '')}"
-    return f"{text}:{toleration.get('effect', '')}:{toleration.get('tolerationSeconds', '')}".rstrip(":")
 
 
 def _pairs(flag: str, values: Iterable[str]) -> dict[str, str]:
@@ -107,7 +76,7 @@ def _amounts(flag: str, values: Iterable[str]) -> dict[str, str]:
     for name, amount in amounts.items():
         if name not in _RESOURCES:
             raise InvalidInputError(f"{flag}: {name!r} is not one of {', '.join(_RESOURCES)}")
-        _checked(flag, amount, Field.quantity)
+        checked(flag, amount, Field.quantity)
     return amounts
 
 
@@ -119,9 +88,3 @@ def _resources(requests: dict[str, str], limits: dict[str, str]) -> Object:
                 f"--limits: {name}={limits[name]} is less than the request, {requests[name]}; lower it with --requests"
             )
     return {"requests": requests, "limits": limits} if limits else {"requests": requests}
-
-
-def _checked(flag: str, value: _Value, read: Callable[[Field], object]) -> _Value:
-    """Return the value if the reader of manifests accepts it, and otherwise raise an error that names the flag."""
-    read_object({flag: value}, lambda root: read(root[flag]))
-    return value

@@ -303,7 +303,7 @@ class TrainerClient:
         if isinstance(config.volumes, str):
             raise InvalidInputError("volumes must be a list, such as ['./data:/data']")
         seconds = parse_duration(config.initializer_timeout, "initializer_timeout")
-        request.volumes, request.pull_policy = list(config.volumes), config.pull_policy
+        request.volumes, request.pull_policy = [*config.volumes, *request.volumes], config.pull_policy
         request.downloads = [replace(each, timeout_seconds=seconds) for each in request.downloads]
         if config.runtime_source.sources or config.dataset_initializer_image or config.model_initializer_image:
             self._notify("runtime_source and the initializers' images are ignored; name an image in the trainer")

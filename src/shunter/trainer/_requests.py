@@ -164,6 +164,10 @@ def _apply_options(request: JobRequest, settings: dict[str, Any]) -> None:
         request.priority = parse_priority(priority, "Priority")
     if (minimum := settings.pop("spec.trainer.minNodes", None)) is not None:
         request.min_nodes = parse_count(minimum, "MinNodes", least=1)
+    request.volumes = _text_list(settings.pop("spec.volumes", []), "Volumes")
+    request.node_selector = _text_map(settings.pop("spec.nodeSelector", {}), "NodeSelector")
+    request.tolerations = _text_list(settings.pop("spec.tolerations", []), "Tolerations")
+    request.secret_env = _text_map(settings.pop("spec.secretEnv", {}), "SecretEnv")
     request.extras = take_extras(settings)
     request.retries = parse_count(settings.pop("spec.retries", 0), "Retries")
     request.suspended = bool(settings.pop("spec.suspend", False))

@@ -238,3 +238,18 @@ def test_under_an_mpi_runtime_a_function_is_started_by_mpirun(client, kube):
 def test_a_runtimes_packages_are_asked_of_its_image(client):
     assert "torch" in client.get_runtime_packages("torch-distributed")
     assert client.list_jobs() == []
+
+
+def test_a_job_has_its_claim_its_secret_and_room_in_shared_memory(kube, shunter):
+    kube.kubectl("create", "secret", "generic", "hub", "--from-literal=TOKEN=opens")
+    size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    volume = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": f"/tmp/{kube.namespace}"}}
+    claim = size | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": kube.namespace}
+    for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
+        kube.create({"apiVersion": "v1", "kind": kind, "metadata": {"name": kube.namespace}, "spec": spec})
+    run = "run", "--image", images.PYTHON, "--node-selector", "kubernetes.io/hostname=node-2"
+    write = "open('/dev/shm/a', 'wb').write(bytes(100 << 20)); open('/out/a', 'w').write(os.environ['TOKEN'])"
+    mount = f"--volume=claim:{kube.namespace}"
+    shunter(*run, f"{mount}:/out", "--env-secret=TOKEN=hub", "--", "python3", "-c", f"import os; {write}")
+    read = "import os; print(open('/in/a').read(), os.access('/in', os.W_OK))"
+    assert shunter(*run, f"{mount}:/in:ro", "--", "python3", "-c", read).stdout == "opens False\n"

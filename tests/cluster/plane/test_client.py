@@ -338,3 +338,42 @@ def test_run_tells_why_it_waits_and_ctrl_c_cancels(kube):
         run.send_signal(2)
         assert (run.wait(), run.stderr.readlines()[-1]) == (130, "shunter: job big is Cancelled\n")
     assert first.startswith("shunter: job big is queued:") and "would not fit" in first
+
+
+def test_volumes_secrets_and_nodes_are_chosen_without_a_manifest(kube, kubelet):
+    kubelet.add_node("spot", labels={"pool": "spot"}, taints=[{"key": "spot", "effect": "NoSchedule"}])
+    kube.kubectl("create", "secret", "generic", "hub", "--from-literal=token=t")
+    flags = "--volume /mnt/a:/data:ro --node-selector pool=spot --toleration spot --env-secret HF_TOKEN=hub:token"
+    kube.shunter("run", "--detach", "--name", "typed", *flags.split(), "--", "true")
+    chosen = options.Volumes(["/mnt/a:/data:ro"]), options.NodeSelector({"pool": "spot"}), options.Tolerations(["spot"])
+    submit(client_of(kube), "called", *chosen, options.SecretEnv({"HF_TOKEN": "hub:token"}))
+    for each in kube.pods(2):
+        spec = kube.wait("Pod", each, lambda now: now["spec"].get("nodeName") == "spot")["spec"]
+        volumes, (main,) = {volume["name"]: volume for volume in spec["volumes"]}, spec["containers"]
+        mounts = {mount["mountPath"]: mount | volumes[mount["name"]] for mount in main["volumeMounts"]}
+        assert (mounts["/data"]["hostPath"]["path"], mounts["/data"]["readOnly"]) == ("/mnt/a", True)
+        assert mounts["/dev/shm"]["emptyDir"] == {"medium": "Memory"}
+        assert {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}} in main["env"]
+
+
+@pytest.mark.parametrize("command", ["run", "tune --param a=choice(1,2) --minimize loss --trials 1"])
+def test_what_would_keep_the_pods_from_starting_is_refused_in_one_line(kube, command):
+    kube.kubectl("label", "namespace", kube.namespace, "pod-security.kubernetes.io/enforce=baseline")
+    kube.kubectl("create", "secret", "generic", "hub", "--from-literal=token=t")
+    claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    kube.create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": claim})
+    for flags, words in {
+        "--volume claim:dta:/data": "did you mean 'data'",
+        "--volume claim:../a:/data": "--volume: '../a' is not a valid name",
+        "--volume ./data:/data": "write claim:NAME:/data",
+        "--volume /mnt:/data": "forbids the host path /mnt",
+        "--volume claim:data:/a --volume claim:data:/a/": "two volumes",
+        "--env-secret A=absent": "there is no Secret 'absent'",
+        "--env-secret A=hub": "has no key 'A'; write hub:KEY, with one of token",
+        "--env-secret A=hub:token --env A=1": "both a value and a Secret",
+        "--toleration =a": "is not KEY[=VALUE][:EFFECT]",
+        "--node-selector a!=b": "--node-selector",
+    }.items():
+        said = kube.shunter(*command.split(), "--detach", *flags.split(), "--", "echo", "{a}", code=2).stderr
+        assert words in said and len(said.splitlines()) == 1, said
+    assert kube.list("TrainJob") == kube.list("Experiment") == []

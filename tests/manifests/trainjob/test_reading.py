@@ -93,7 +93,7 @@ def test_an_initializer_runs_first_and_shares_a_claim_with_the_trainer():
     claim = made.companions["PersistentVolumeClaim"]
     assert (claim.kept, claim.body["metadata"]["name"], made.warnings) == (True, "initializer-j", ())
     for pod in made.pods.values():
-        assert pod["spec"]["volumes"] == [
+        assert pod["spec"]["volumes"][-1:] == [
             {"name": "initializer", "persistentVolumeClaim": {"claimName": "initializer-j"}}
         ]
 
@@ -102,7 +102,7 @@ def test_an_initializer_runs_first_and_shares_a_claim_with_the_trainer():
 def test_with_nothing_to_fetch_there_is_no_initializer_and_no_claim(name):
     made = Made(BUILT_IN[name])
     assert (list(made.pods), list(made.companions), made.roles["node"].after) == (["node-0"], ["Service"], ())
-    assert not made.container()["volumeMounts"]
+    assert [mount["mountPath"] for mount in made.container()["volumeMounts"]] == ["/dev/shm"]
     assert (made.workload.pod_sets["node"].pinned, made.job.retries, made.warnings) == (True, 0, ())
 
 
@@ -120,7 +120,11 @@ def test_a_claim_for_one_machine_is_warned_of_and_can_be_replaced():
     volumes = [{"name": "initializer", "persistentVolumeClaim": {"claimName": "shared"}}]
     override = {"targetJobs": [{"name": "node"}, {"name": "dataset-initializer"}], "volumes": volumes}
     made = Made(PYTHON, initializer=DATASET, trainer={"numNodes": 2}, podSpecOverrides=[override])
-    assert (made.warnings, list(made.companions), made.pods["node-1"]["spec"]["volumes"]) == ((), ["Service"], volumes)
+    assert (made.warnings, list(made.companions), made.pods["node-1"]["spec"]["volumes"][1:]) == (
+        (),
+        ["Service"],
+        volumes,
+    )
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,19 @@ _OPTIONS = (
         help="Whether COMMAND starts each node's processes itself, as torchrun does.  [default: detected]",
     ),
     text_option("--image", "IMAGE", "The image to run in, in a container or on Kubernetes.  [default: the runtime's]"),
-    repeatable_option("--volume", "SOURCE:TARGET[:ro]", "Mount a folder or a volume in the container.", name="volumes"),
+    repeatable_option(
+        "--volume",
+        "SOURCE:TARGET[:ro]",
+        "Mount a folder, or the volume claim NAME if SOURCE is claim:NAME.",
+        name="volumes",
+    ),
+    repeatable_option("--node-selector", "K=V", "On Kubernetes, use only the nodes with this label."),
+    repeatable_option(
+        "--toleration", "KEY[=VALUE][:EFFECT]", "On Kubernetes, also use the nodes with this taint.", name="tolerations"
+    ),
+    repeatable_option(
+        "--env-secret", "K=SECRET[:KEY]", "On Kubernetes, set a variable from a Secret's key, by default K."
+    ),
     text_option(
         "--workdir", "PATH", "The working directory in the container.  [default: the image's]", name="directory"
     ),
@@ -125,6 +137,8 @@ def build_request(
     env: tuple[str, ...],
     label: tuple[str, ...],
     annotation: tuple[str, ...],
+    node_selector: tuple[str, ...],
+    env_secret: tuple[str, ...],
     **settings: Any,
 ) -> JobRequest:
     """Return the `JobRequest` that the values of the job options describe."""
@@ -137,6 +151,8 @@ def build_request(
         share=share,
         labels=parse_pairs("--label", label),
         env=parse_pairs("--env", env),
+        secret_env=parse_pairs("--env-secret", env_secret),
+        node_selector=parse_pairs("--node-selector", node_selector),
         annotations=parse_pairs("--annotation", annotation) | {key: value for key, value in filters.items() if value},
         **settings,
     )

@@ -18,7 +18,7 @@ from shunter.model.containers import PULL_POLICIES, ContainerSpec, Mount, PullPo
 from shunter.model.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from shunter.client.request import JobRequest
+    from shunter.client.request import JobRequest, parse_volume
 
 
 class EngineChoice(NamedTuple):
@@ -89,13 +89,12 @@ class ContainerJobs(LocalJobs):
 
 
 def _parse_volume(text: str) -> Mount:
-    """Parse SOURCE:TARGET[:ro], as `docker run --volume` takes it."""
-    if not (parts := re.fullmatch(r"(.+?):(/[^:]+)(?::(ro|rw))?", str(text))):
-        raise InvalidInputError(
-            f"the volume {text!r} is not SOURCE:TARGET[:ro] with an absolute TARGET, as ./data:/data"
-        )
-    source, target, read_only = parts[1], os.path.normpath(parts[2]), parts[3] == "ro"
-    if re.fullmatch(r"[A-Za-z0-9][\w.-]+", source, re.ASCII) and not os.path.exists(source):
+    """Return the mount that a value of --volume asks for."""
+    source, target, read_only, is_claim = parse_volume(text)
+    is_name = re.fullmatch(r"[A-Za-z0-9][\w.-]*", source, re.ASCII)
+    if is_claim and not is_name:
+        raise InvalidInputError(f"--volume: {source!r} cannot be the name of a claim")
+    if is_claim or (is_name and len(source) > 1 and not os.path.exists(source)):
         return Mount(source, target, read_only, "volume")
     mount = Mount(os.path.abspath(os.path.expanduser(source)), target, read_only)
     resolve_source(mount)  # This only checks the source. Its symbolic links are resolved again at each start.

@@ -3,11 +3,13 @@
 import dataclasses
 
 from shunter.client.jobs import RuntimeView
+from shunter.client.kubernetes.pod_options import check_in_cluster
 from shunter.client.kubernetes.session import Session
 from shunter.client.kubernetes.trainjob import starts_own_processes
 from shunter.client.request import JobRequest
 from shunter.core.frameworks.runtimes import PYTHON, TORCH
 from shunter.kube.api.errors import ApiError
+from shunter.manifests.k8s.requests import mappings
 from shunter.manifests.kubeflow.trainjob import built_in_runtimes, names
 from shunter.manifests.parsing.paths import at
 from shunter.model.errors import InvalidInputError, NotFoundError, did_you_mean
@@ -49,11 +51,12 @@ def find_runtime(session: Session, name: str, *, or_assume: bool = False) -> Run
 
 
 def resolve_runtime(session: Session, request: JobRequest) -> tuple[JobRequest, RuntimeView]:
-    """Refuse the options that only the daemon has, and return the request with the runtime that it will use.
+    """Refuse the options that the cluster cannot honour, and return the request with the runtime that it will use.
 
     A cluster that has only Kubeflow's runtimes has no `python`, and `torch-distributed` stands in for it.
     """
     request.extras.refuse_all("kubernetes")
+    check_in_cluster(session, request)
     name = request.runtime or (TORCH if starts_own_processes(request) else PYTHON)
     try:
         return request, find_runtime(session, name, or_assume=True)
@@ -74,7 +77,7 @@ def view_runtime(manifest: Object) -> RuntimeView:
     parts = _dict_at(manifest, "spec", "template", "spec").get("replicatedJobs") or []
     labelled = [(part, _dict_at(part, "template", "metadata", "labels")) for part in parts]
     trainers = [part for part, labels in labelled if labels.get(names.PURPOSE_LABEL) == names.TRAINER]
-    pods = (_dict_at(part, "template", "spec", "template", "spec") for part in trainers)
+    pods = map(_pod_spec, trainers)
     containers = (each for pod in pods for each in pod.get("containers") or ())
     container: Object = next((each for each in containers if each.get("name") == names.NODE), {})
     beside = [part for part in parts if framework == "mpi" and part.get("name") == names.NODE]
@@ -87,7 +90,14 @@ def view_runtime(manifest: Object) -> RuntimeView:
         namespaced=manifest["kind"] == names.RUNTIME.kind,
         policy=framework,
         trainer_jobs=tuple(dict.fromkeys(part.get("name") for part in (*trainers, *beside))),
+        tolerations=tuple(
+            each for pod in map(_pod_spec, (*trainers, *beside)) for each in mappings(pod.get("tolerations"))
+        ),
     )
+
+
+def _pod_spec(replicated_job: object) -> Object:
+    return _dict_at(replicated_job, "template", "spec", "template", "spec")
 
 
 def _dict_at(value: object, *path: str) -> Object:

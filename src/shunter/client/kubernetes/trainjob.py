@@ -16,6 +16,7 @@ import shunter
 from shunter.client import commands, kueue_metadata
 from shunter.client.encoding import encode_json
 from shunter.client.jobs import RuntimeView
+from shunter.client.kubernetes.pod_options import pod_spec_patch, secret_variables
 from shunter.client.request import TORCHTUNE, TORCHTUNE_COMMAND, JobRequest, check_min_nodes, check_request_text
 from shunter.client.traces import ParentSpan
 from shunter.injob import variables
@@ -62,7 +63,7 @@ def build_train_job(
     request: JobRequest, runtime: RuntimeView, namespace: str, parent: ParentSpan | None, notify: Callable[[str], None]
 ) -> Object:
     """Check a request, and return it as a TrainJob manifest."""
-    check_request_text(request)
+    check_request_text(request, on_cluster=True)
     hami.read_constraints(request.annotations)
     for warning in kueue_metadata.ineffective_key_warnings(request.labels, request.annotations):
         notify(warning)
@@ -110,7 +111,7 @@ def _build_trainer(request: JobRequest, runtime: RuntimeView, given: Object) -> 
         launcher_spec = _launcher_spec(request, runtime, {**runtime.limits, **resources})
         if is_credential(variables.PACKAGES, packages := json.dumps(launcher_spec["packages"])):
             env[variables.PACKAGES] = packages
-            launcher_spec |= {"packages": None, "env": list(env)}
+            launcher_spec |= {"packages": None, "env": [*env, *request.secret_env]}
         env |= _pack_payload(launcher_spec, request.function, request.title)
         python = request.command[0] if request.command and launchers.is_python(request.command[0]) else _PYTHON
         given |= {"command": [python, "-c", _BOOTSTRAP], "args": list(request.command)}
@@ -122,7 +123,11 @@ def _build_trainer(request: JobRequest, runtime: RuntimeView, given: Object) -> 
         numNodes=request.nodes,
         numProcPerNode=request.processes,
         resourcesPerNode=resources and {"requests": resources, "limits": resources},
-        env=[*given.get("env", ()), *({"name": name, "value": escape_dollars(value)} for name, value in env.items())],
+        env=[
+            *given.get("env", ()),
+            *({"name": name, "value": escape_dollars(value)} for name, value in env.items()),
+            *secret_variables(request),
+        ],
     )
     return given | words | ours
 
@@ -148,7 +153,7 @@ def _launcher_spec(request: JobRequest, runtime: RuntimeView, limits: Mapping[st
         "own_launcher": starts_own_processes(request),
         "cpus": whole(CPU),
         "gpus": whole(GPU),
-        "env": list(request.env),
+        "env": [*request.env, *request.secret_env],
         "packages": packages if request.packages else None,
         "grace_seconds": DEFAULT_GRACE_SECONDS if request.grace_seconds is None else request.grace_seconds,
     }
@@ -173,11 +178,12 @@ def _resource_requests(request: JobRequest) -> dict[str, str]:
 
 
 def _runtime_patches(request: JobRequest, runtime: RuntimeView) -> list[Object]:
-    """Return the runtime patches for what must be on the pods: HAMi's annotations, and the grace period."""
+    """Return the patches for what must be on the pods, such as HAMi's annotations, volumes and the grace period."""
     annotations = {key: value for key, value in request.annotations.items() if key in hami.ANNOTATIONS}
-    pod = _non_empty(metadata=_non_empty(annotations=annotations))
+    spec = _non_empty(**pod_spec_patch(request, runtime))
     if request.grace_seconds is not None:
-        pod["spec"] = {"terminationGracePeriodSeconds": math.ceil(request.grace_seconds)}
+        spec["terminationGracePeriodSeconds"] = math.ceil(request.grace_seconds)
+    pod = _non_empty(metadata=_non_empty(annotations=annotations), spec=spec)
     if not pod:
         return []
     jobs = [{"name": name, "template": {"spec": {"template": pod}}} for name in runtime.trainer_jobs]

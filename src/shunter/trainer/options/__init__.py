@@ -24,6 +24,7 @@ __all__ = [
     "Labels",
     "MinNodes",
     "Name",
+    "NodeSelector",
     "OnEnd",
     "PodSpecPatch",
     "PodTemplatePatch",
@@ -33,11 +34,14 @@ __all__ = [
     "ReplicatedJobPatch",
     "Retries",
     "RuntimePatch",
+    "SecretEnv",
     "Snapshot",
     "Suspend",
+    "Tolerations",
     "TrainerArgs",
     "TrainerCommand",
     "TrainingRuntimeSpecPatch",
+    "Volumes",
     "Webhook",
     "WhenIdle",
     "WhenSilent",
@@ -227,6 +231,42 @@ class WhenIdle(_WhenStalled):
     """
 
     _path = "spec.whenIdle"
+
+
+@dataclass
+class Volumes(_Option):
+    """Mount these in a container or on Kubernetes. Each is `SOURCE:TARGET[:ro]`, such as `claim:datasets:/data`."""
+
+    volumes: list[str]
+
+    _path = "spec.volumes"
+
+
+@dataclass
+class NodeSelector(_Option):
+    """On Kubernetes, use only the nodes that have these labels."""
+
+    labels: dict[str, str]
+
+    _path = "spec.nodeSelector"
+
+
+@dataclass
+class Tolerations(_Option):
+    """On Kubernetes, also use the nodes with these taints. Each is `KEY[=VALUE][:EFFECT]`."""
+
+    taints: list[str]
+
+    _path = "spec.tolerations"
+
+
+@dataclass
+class SecretEnv(_Option):
+    """On Kubernetes, set variables from Secrets. Each value is `SECRET:KEY`, or `SECRET` if the key is the name."""
+
+    variables: dict[str, str]
+
+    _path = "spec.secretEnv"
 
 
 @dataclass

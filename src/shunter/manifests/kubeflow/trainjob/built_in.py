@@ -6,6 +6,7 @@ from shunter.model.workloads import Object
 
 _INITIALIZER_IMAGE = "ghcr.io/kubeflow/trainer/{}:v2.3.0"
 _CLAIM_SIZE = "50Gi"
+_SHARED_MEMORY = "shunter-shm"
 
 
 def built_in_runtimes() -> list[Object]:
@@ -37,7 +38,11 @@ def _build_runtime(name: str, framework: str) -> Object:
 
 def _build_replicated_job(name: str, purpose: str, image: str) -> Object:
     mounts = [{"name": names.INITIALIZER_VOLUME, "mountPath": "/workspace"}]
-    pod = {"spec": {"containers": [{"name": name, "image": image, "volumeMounts": mounts}]}}
+    pod: Object = {"spec": {"containers": [{"name": name, "image": image, "volumeMounts": mounts}]}}
+    if purpose == names.TRAINER:
+        # A container's own /dev/shm has 64 MiB, which one batch of a PyTorch DataLoader can exceed.
+        mounts.append({"name": _SHARED_MEMORY, "mountPath": "/dev/shm"})
+        pod["spec"]["volumes"] = [{"name": _SHARED_MEMORY, "emptyDir": {"medium": "Memory"}}]
     # As on one machine, a job is retried only if it asks to be.
     spec = {"backoffLimit": 0, "template": pod}
     return {"name": name, "template": {"metadata": {"labels": {names.PURPOSE_LABEL: purpose}}, "spec": spec}}
