@@ -25,7 +25,7 @@ import pytest
         ("run --gpu-cores 0.5 -- true", "whole percentage"),
         ("run --gpus 0 --gpu-cores 5 -- true", "and 0 GPUs"),
         ("run --nodes 2 --min-nodes 3 -- true", "above the job's full size"),
-        ("run --annotation nvidia.com/vgpu-mode=mig -- true", "MIG profiles are not supported"),
+        ("run --annotation nvidia.com/vgpu-mode=mig -- true", "dynamic MIG is not supported"),
         ("apply -f nothing.yaml", "cannot read nothing.yaml: No such file"),
         ("apply -f .", "has no file that ends in .yaml"),
         ("delete clusterqeue/a", "did you mean 'clusterqueue'"),

@@ -206,7 +206,7 @@ def test_from_python(lab):
         ("research", 100),
     ]
     assert client.explain_job("ours").summary == "ours is Complete"
-    with pytest.raises(ValueError, match="MIG profiles are not supported"):
+    with pytest.raises(ValueError, match="MIG profiles work only on a cluster"):
         train("mig", {"mig-1g.5gb": 1})
 
 
