@@ -115,6 +115,7 @@ def test_a_lone_replica_that_exits_0_keeps_its_quota_through_a_rollout_and_frees
     make_queue(kube, {"steady": 1})
     kube.create(server("StatefulSet", 1))
     wait_for_pods(kube, 1)
+    workload_of(kube, "web", "Admitted")
     kube.create(job("other"))
     reaches(kube, "Job", "other", "Queued")
     for image in ("second", "third"):

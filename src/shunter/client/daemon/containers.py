@@ -18,7 +18,7 @@ from shunter.model.containers import PULL_POLICIES, ContainerSpec, Mount, PullPo
 from shunter.model.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from shunter.client.request import JobRequest, parse_volume
+    from shunter.client.request import JobRequest
 
 
 class EngineChoice(NamedTuple):
@@ -90,6 +90,8 @@ class ContainerJobs(LocalJobs):
 
 def _parse_volume(text: str) -> Mount:
     """Return the mount that a value of --volume asks for."""
+    from shunter.client.request import parse_volume
+
     source, target, read_only, is_claim = parse_volume(text)
     is_name = re.fullmatch(r"[A-Za-z0-9][\w.-]*", source, re.ASCII)
     if is_claim and not is_name:
