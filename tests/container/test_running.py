@@ -68,6 +68,7 @@ def test_a_named_volume_is_the_engines_if_it_has_one_and_else_a_folder(shunter, 
     volumes = "--volume", "theirs:/a", "--volume", "ours:/b"
     shunter("run", *volumes, "--", "sh", "-c", "echo 1 > /a/file; echo 2 > /b/file")
     assert shunter("run", *volumes, "--", "cat", "/a/file", "/b/file").stdout == "1\n2\n"
+    assert shunter("run", "--volume", "claim:ours:/c:ro", "--", "cat", "/c/file").stdout == "2\n"
     assert [each.name for each in (shunter.home / "volumes" / shunter.namespace).iterdir()] == ["ours"]
     engine.api.remove_volume("theirs")
 
