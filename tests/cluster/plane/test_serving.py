@@ -55,6 +55,10 @@ def test_a_deployments_pods_are_queued_one_by_one(kube):
     assert {pod["spec"].get("nodeName") for pod in kube.pods()} == {"spot", None}
     make_queue(kube, {"spot": 3})
     wait_for_pods(kube, 3)
+    pod = reaches(kube, "Pod", kube.pods()[0], "Running")
+    for command in ("suspend", "cancel"):
+        assert "use `kubectl scale`" in kube.shunter(command, "--backend=kubernetes", name_of(pod), code=2).stderr
+    assert "deletionTimestamp" not in kube.get("Pod", pod)["metadata"]
 
 
 @pytest.mark.parametrize("policy", ["OrderedReady", "Parallel"])

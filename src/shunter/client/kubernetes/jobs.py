@@ -125,10 +125,10 @@ class ClusterJobs(Jobs):
         return self._views.view(found)
 
     def cancel(self, name: str, *, force: bool = False, uid: str | None = None) -> views.JobView:
-        return self._cancel(self._find(name, uid), force).view()
+        return self._cancel(_stoppable(self._find(name, uid)), force).view()
 
     def suspend(self, name: str, *, uid: str | None = None) -> views.JobView:
-        return self._patch(self._find_unfinished(name, uid, "suspended"), {names.SUSPEND: "true"}).view()
+        return self._patch(_stoppable(self._find_unfinished(name, uid, "suspended")), {names.SUSPEND: "true"}).view()
 
     def resume(self, name: str, *, uid: str | None = None) -> views.JobView:
         found, flag = self._find_unfinished(name, uid, "resumed"), {}
@@ -291,3 +291,13 @@ class ClusterJobs(Jobs):
             if member["metadata"]["uid"] == found.manifest["metadata"]["uid"]:
                 found = JobObject.read(found.kind, changed, found.record, found.job.name)
         return found
+
+
+def _stoppable(found: JobObject) -> JobObject:
+    """Return the job, or raise if it is a server's replica whose controller would start another job in its place."""
+    kind = annotation_of(found.manifest, names.QUEUED_BY) if found.kind == POD else ""
+    if kind and stateful_set_of(found.manifest) is None:
+        raise InvalidInputError(
+            f"{found.job.name} is part of a {kind}, which would start it again; use `kubectl scale`"
+        )
+    return found
