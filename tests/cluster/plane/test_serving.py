@@ -106,8 +106,8 @@ def test_a_rollout_to_larger_pods_is_charged(kube):
     kube.create(server("StatefulSet", 2))
     counted = wait_for_pods(kube, 2)
     kube.kubectl("set", "resources", "statefulset/web", "--requests=cpu=2")
-    wait_for_pods(kube, 0, gated=1)
-    stays(lambda: counted()[0] == 0, "the larger pods waiting")
+    wait_for_pods(kube, 0, gated=2)
+    stays(lambda: counted() == (0, 2), "the larger pods waiting")
     make_queue(kube, {"steady": 4})
     wait_for_pods(kube, 2)
     assert [pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] for pod in kube.pods(2)] == ["2"] * 2

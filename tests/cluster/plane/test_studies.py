@@ -88,17 +88,21 @@ def test_a_study_runs_to_its_best_trial_and_can_be_extended(kube, kubelet, runni
 def test_a_goal_ends_a_study_whose_running_trial_finishes_and_whose_queued_one_does_not_start(kube, kubelet, running):
     make_queue(kube, {"any": 2})
     goal = {"type": "minimize", "objectiveMetricName": "loss", "goal": 0.1}
-    made = kube.create(experiment(job=pytorch_job(), trials=9, parallel=4, labels=QUEUED, objective=goal))
-    assert "quota" in trial_when(kube, "s-3", lambda trial: trial.message).message
-    trial_when(kube, "s-1", "Running")
+    made = kube.create(experiment(job=pytorch_job(), trials=9, parallel=2, labels=QUEUED, objective=goal))
+    for name in ("s-0", "s-1"):
+        trial_when(kube, name, "Running")
+    # With less quota, the third trial cannot take the room of the first before the study has read its result.
+    make_queue(kube, {"any": 1})
+    kube.patch("Experiment", "s", {"spec": {"parallelTrialCount": 3}})
+    assert "quota" in trial_when(kube, "s-2", lambda trial: trial.message).message
     trace = read_record(kube.get("PyTorchJob", "s-0")).job.trace
     assert trace.trace_id == made["metadata"]["uid"].replace("-", "")
     train(kube, kubelet, "s-0", "loss=0.1\n")
     when(kube, "Succeeded", "ExperimentGoalReached")
-    assert trial_when(kube, "s-3", "Cancelled").message == "its study had ended"
+    assert trial_when(kube, "s-2", "Cancelled").message == "its study had ended"
     train(kube, kubelet, "s-1", "loss=0.05\n")
     kube.wait("Experiment", "s", lambda each: each["status"]["currentOptimalTrial"]["bestTrialName"] == "s-1")
-    assert len(kube.list("Trial")) == 4
+    assert len(kube.list("Trial")) == 3
     running.see(f'"span_id": "0x{trace.parent_id}"')
     running.see(f'"parent_id": "0x{trace.parent_id}"')
 
