@@ -48,5 +48,8 @@ EXCUSED = "shunter/excused"
 """This annotation marks a pod that the cluster ended, and that must not count as a failure of its batch Job."""
 CONTAINER = "kubectl.kubernetes.io/default-container"
 
+DEFAULT_CLAIM = "shunter/checkpoints"
+"""This label, with the value `true`, marks the claim on which a namespace's jobs keep checkpoints and snapshots."""
+
 GATE = "shunter/admission"
 """The scheduling gate of a pod that waits."""
