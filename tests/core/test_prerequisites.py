@@ -101,5 +101,5 @@ def test_the_end_of_a_study_is_told_by_the_shell(end, message):
     world.handle(events.Submit(make_job("final"), after=(Prerequisite("u", "sweep", is_study=True),)))
     assert not world.running()
     for _ in range(2):
-        world.handle(events.StudyEnded("u", end))
+        world.handle(events.PrerequisiteEnded("u", end))
     assert world.why("final").reasons[0].message == message

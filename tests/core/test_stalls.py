@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from shunter.core.control import events
+from shunter.core.control.stalls import Activity
 from shunter.core.explain import job_views
 from shunter.daemon.stalls import StallWatch
-from shunter.executor.gpus.activity import Activity
 from shunter.host.home import Home
 from shunter.model.job import StallLimit, StallLimits
 from shunter.model.transitions import FailureKind

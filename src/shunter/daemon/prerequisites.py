@@ -62,7 +62,7 @@ class StudyEndWatch:
                 self._hooks.forget(uid)
             elif self._hooks.waiting_kinds(uid) and (template := StudyRecords(self._store).submission(uid).template):
                 self._hooks.call(template, study)
-            self._scheduler.report(events.StudyEnded(uid, study.state if study else None))
+            self._scheduler.report(events.PrerequisiteEnded(uid, study.state if study else None))
         except Exception:
             _log.exception("cannot pass on the end of study %s; will try again", uid)
         finally:

@@ -1,19 +1,14 @@
 """Builds the submission that runs a finished job again."""
 
-import itertools
 import os
-import re
 
 from msgspec.structs import replace
 
 from shunter.api.requests import Rerun
 from shunter.daemon.store.store import Store, StoredJob
 from shunter.injob import variables
-from shunter.model.errors import ConflictError
-from shunter.model.job import Job
+from shunter.model.job import Job, check_can_rerun, rerun_names
 from shunter.model.submission import Submission
-
-_LONGEST_NAME = 63
 
 
 def build_rerun(store: Store, stored: StoredJob, asked: Rerun) -> Submission:
@@ -23,16 +18,18 @@ def build_rerun(store: Store, stored: StoredJob, asked: Rerun) -> Submission:
     ConflictError if the job has not finished, or is a trial.
     """
     job, status, *_ = stored
-    if not status.state.finished:
-        raise ConflictError(f"job {job.name!r} is {status.state}; wait for it or cancel it, then run it again")
     submission = store.submission(job.uid)
-    if study := submission.variables.get(variables.STUDY):
-        raise ConflictError(f"job {job.name!r} is a trial; `shunter extend {study} --trials N` runs more of them")
+    check_can_rerun(job.name, status.state, submission.variables.get(variables.STUDY))
     if asked.snapshots:
         submission = _move_to_snapshot(submission, *asked.snapshots)
     trace = replace(job.trace, trace_id=os.urandom(16).hex(), parent_id=None, state="")
     again = replace(submission.job, uid=asked.uid, name=asked.name or _next_rerun_name(store, job), trace=trace)
     after = tuple(each.name for each in status.awaited) if asked.after is None else asked.after
+    # The folders of the prerequisites that are asked for again are added as those are looked up.
+    folders = submission.variables.get(variables.AFTER_DIRS, "").split(os.pathsep)
+    met = os.pathsep.join(path for path in folders if not any(each.uid in path for each in status.awaited))
+    others = {name: value for name, value in submission.variables.items() if name != variables.AFTER_DIRS}
+    submission = replace(submission, variables=others | ({variables.AFTER_DIRS: met} if met else {}))
     attachment = replace(submission.attachment, separate_stderr=asked.separate_stderr)
     return replace(submission, job=again, after=after, suspended=False, attachment=attachment)
 
@@ -51,16 +48,23 @@ def _move_to_snapshot(submission: Submission, old: str, new: str) -> Submission:
         for role, each in submission.programs.items()
     }
     origin = replace(origin, directory=origin.directory.replace(old, new), environ=with_new_paths(origin.environ))
+    packages, containment = submission.packages, submission.containment
+    if containment:
+        mounts = tuple(replace(each, source=each.source.replace(old, new)) for each in containment.mounts)
+        containment = replace(containment, mounts=mounts)
     return replace(
-        submission, job=replace(job, annotations=with_new_paths(job.annotations)), programs=programs, origin=origin
+        submission,
+        job=replace(job, annotations=with_new_paths(job.annotations)),
+        programs=programs,
+        origin=origin,
+        packages=packages and replace(packages, file=packages.file.replace(old, new)),
+        containment=containment,
     )
 
 
 def _next_rerun_name(store: Store, job: Job) -> str:
-    """Return the first free name of `NAME-r2`, `NAME-r3` and so on. `NAME-2` would be a trial's."""
-    stem = re.sub(r"-r[0-9]+\Z", "", job.name)
-    endings = (f"-r{number}" for number in itertools.count(2))
-    names = (stem[: _LONGEST_NAME - len(ending)].rstrip("-") + ending for ending in endings)
+    """Return the first of the job's `rerun_names` that no job or study has."""
+    names = rerun_names(job.name)
     return next(
         name for name in names if not store.find(job.namespace, name) and not store.has_study(job.namespace, name)
     )

@@ -20,13 +20,13 @@ from shunter.daemon.store.store import Store, StoredJob
 from shunter.host import limits
 from shunter.host.home import Home
 from shunter.injob import variables
-from shunter.model.errors import ConflictError, InvalidInputError, NotFoundError, ShunterError
+from shunter.model.errors import ConflictError, InvalidInputError, ShunterError, no_such_prerequisite
 from shunter.model.job import DEFAULT_NAMESPACE, Job
 from shunter.model.queues import QueueObject
 from shunter.model.state import JobState
 from shunter.model.studies.study import split_trial_name
 from shunter.model.submission import MOST_PROCESSES, JobManifest, StudySubmission, Submission
-from shunter.model.transitions import Intent, Prerequisite
+from shunter.model.transitions import Intent, Prerequisite, check_can_follow
 from shunter.model.views import ChangeReport, ObjectChange
 
 
@@ -43,7 +43,7 @@ class Submitter:
         """Check a job and queue it. The same submission again, as from a client that lost the answer, does nothing."""
         if self._store.get(submission.job.uid) is None:
             self._check_job(submission)
-            after = tuple(self._resolve_prerequisite(submission.job, name) for name in dict.fromkeys(submission.after))
+            submission, after = self.resolve_prerequisites(submission)
             self._hooks.register(submission.job.uid, submission.hooks, submission.job.owner)
             self._scheduler.apply(events.Submit(submission.job, submission.suspended, after, caller), submission)
             for each in after:
@@ -96,10 +96,20 @@ class Submitter:
 
     def dry_run(self, submission: Submission, queues: Sequence[QueueObject]) -> None:
         """Raise if a study's sample trial would be refused once these queues are applied."""
-        if submission.after:
-            raise InvalidInputError("a study cannot take --after (After); start it with `shunter wait JOB && ...`")
         self._check_job(submission)
         self._scratch_controller(queues).handle(events.Submit(submission.job, suspended=True), time.time())
+
+    def resolve_prerequisites(self, submission: Submission) -> tuple[Submission, tuple[Prerequisite, ...]]:
+        """Look up what the job is to run after. Return it told the checkpoint folders of those jobs, and them."""
+        job = submission.job
+        after = tuple(self._resolve_prerequisite(job, name) for name in dict.fromkeys(submission.after))
+        own = (each for each in after if (stored := self._store.get(each.uid)) and stored.job.owner == job.owner)
+        folders = [str(self._home.of(job.owner).job(each.uid).checkpoints) for each in own]
+        if folders:
+            known = filter(None, submission.variables.get(variables.AFTER_DIRS, "").split(os.pathsep))
+            told = {variables.AFTER_DIRS: os.pathsep.join(dict.fromkeys([*known, *folders]))}
+            submission = replace(submission, variables=submission.variables | told)
+        return submission, after
 
     def _resolve_prerequisite(self, job: Job, name: str) -> Prerequisite:
         """Look up a job or a study that `job` is to run after. Raise if it is missing or has ended badly."""
@@ -110,9 +120,8 @@ class Submitter:
             state = study.state
             found = Prerequisite(study.uid, name, is_study=True, met=study.settled and state is JobState.COMPLETE)
         else:
-            raise NotFoundError(f"there is no job or study {name!r} to run after; submit it first")
-        if state.finished and state is not JobState.COMPLETE:
-            raise ConflictError(f"{found} is {state}, so a job after it would never start; give another with --after")
+            raise no_such_prerequisite(name)
+        check_can_follow(found, state)
         return found
 
     def _check_job(self, submission: Submission) -> None:

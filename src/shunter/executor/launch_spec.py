@@ -124,6 +124,7 @@ class LaunchSpec:
         request = {
             "requirements": [unescape_os_text(text) for text in packages.requirements],
             "index_urls": packages.index_urls,
+            "file": unescape_os_text(packages.file),
             "cache": cache,
             "link": link,
         }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from shunter.host.disk_space import USUAL_LOG_LIMIT
 from shunter.model.constraints import Policy
 from shunter.model.errors import InvalidInputError, did_you_mean
-from shunter.model.job import StallLimit, StallLimits
+from shunter.model.job import USUAL_STALLS, StallLimit, StallLimits
 from shunter.model.queues import Defaults
 from shunter.model.resources import Card
 from shunter.model.text import decode_text
@@ -45,9 +45,6 @@ class Retention(NamedTuple):
     """Whether a job's checkpoints are removed with its history."""
 
 
-_USUAL_STALLS = StallLimits(StallLimit(3600, 0), StallLimit(1800, 0))
-
-
 class Settings(NamedTuple):
     """The contents of `config.toml`. None leaves a value to its default, or to discovery."""
 
@@ -58,7 +55,7 @@ class Settings(NamedTuple):
     labels: Mapping[str, str] = {}
     defaults: Defaults = Defaults()
     profiling: Profiling = Profiling()
-    stalls: StallLimits = _USUAL_STALLS
+    stalls: StallLimits = USUAL_STALLS
     retention: Retention = Retention()
     log_limit: int = USUAL_LOG_LIMIT
 
@@ -156,7 +153,7 @@ def _parse_stalls(table: dict[str, Any]) -> StallLimits:
             *(parse_duration(table.get(key, given[key]), f"stalls.{key}", allow_zero=True) for key in given)
         )
 
-    return StallLimits(limit("silent", _USUAL_STALLS.silent), limit("idle", _USUAL_STALLS.idle))
+    return StallLimits(limit("silent", USUAL_STALLS.silent), limit("idle", USUAL_STALLS.idle))
 
 
 def _parse_retention(table: dict[str, Any]) -> Retention:

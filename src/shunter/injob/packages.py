@@ -9,6 +9,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -27,8 +28,9 @@ def main(request_file: str) -> None:
     """Find or build the environment that the request asks for, and point the request's link at it."""
     request = json.loads(Path(request_file).read_text())
     requirements, index_urls = request["requirements"], request["index_urls"]
-    base = _site_folders()
-    target = Path(request["cache"], _digest(requirements, index_urls, base))
+    base, files = _site_folders(), list(filter(None, [request.get("file")]))
+    listed = [line for file in files for line in _lines_of(Path(file), set())]
+    target = Path(request["cache"], _digest([*requirements, *listed], index_urls, base))
     target.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{target}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -39,7 +41,9 @@ def main(request_file: str) -> None:
             started = time.time()
             # Built where it will stay, because installed scripts hold its path.
             shutil.rmtree(target, ignore_errors=True)
-            exit_code = _build(target, base, requirements, index_urls)
+            exit_code = _build(
+                target, base, [*(f"--requirement={file}" for file in files), "--", *requirements], index_urls
+            )
             tracing.record_own_span("install packages", started, "the installer failed" if exit_code else "")
             if exit_code:
                 shutil.rmtree(target, ignore_errors=True)
@@ -50,7 +54,7 @@ def main(request_file: str) -> None:
     link.symlink_to(target)
 
 
-def _build(target: Path, base: list[str], requirements: list[str], index_urls: list[str]) -> int:
+def _build(target: Path, base: list[str], arguments: list[str], index_urls: list[str]) -> int:
     """Create a virtual environment over the `base` folders, install into it, and return the installer's exit code."""
     print(f"Building the environment {target}")
     has_pip = importlib.util.find_spec("pip") is not None
@@ -68,7 +72,18 @@ def _build(target: Path, base: list[str], requirements: list[str], index_urls: l
         for tool in ("PIP", "UV"):
             environ[f"{tool}_INDEX_URL"] = index_urls[0]
             environ[f"{tool}_EXTRA_INDEX_URL"] = " ".join(index_urls[1:])
-    return subprocess.run([*command, "--", *requirements], env=environ, check=False).returncode
+    return subprocess.run([*command, *arguments], env=environ, check=False).returncode
+
+
+def _lines_of(file: Path, seen: set[Path]) -> list[str]:
+    """Return the lines of a requirements file and of those that it includes, for the cache's key. pip reads it."""
+    if file.resolve() in seen or not file.is_file():
+        return []
+    seen.add(file.resolve())
+    lines = [line.strip() for line in file.read_text("utf-8", "backslashreplace").replace("\0", "").splitlines()]
+    matches = (re.match(r"(?:-[rc]|--requirement|--constraint)[ =]*(\S+)", line) for line in lines)
+    included = [line for match in matches if match for line in _lines_of(file.parent / match[1], seen)]
+    return [re.sub(r"^(-e|--editable)[ =]*", "", line) for line in (*lines, *included)]
 
 
 def _site_folders() -> list[str]:

@@ -4,6 +4,10 @@ JOB = "SHUNTER_JOB"
 ATTEMPT = "SHUNTER_ATTEMPT"
 STEP = "SHUNTER_STEP"
 CHECKPOINT_DIR = "SHUNTER_CHECKPOINT_DIR"
+AFTER_DIRS = "SHUNTER_AFTER_DIRS"
+"""The checkpoint folders of the jobs that this one ran after, with `:` between them."""
+EVENT = "SHUNTER_EVENT"
+"""How the job ended, as JSON. Only its hooks get it."""
 GPU_MEMORY = "SHUNTER_GPU_MEMORY"
 TRACEPARENT = "TRACEPARENT"
 TRACESTATE = "TRACESTATE"
@@ -54,6 +58,9 @@ CAUSE_FILE = "_SHUNTER_CAUSE"
 TERMINATION_LOG = "_SHUNTER_TERMINATION_LOG"
 PACKAGES = "_SHUNTER_PACKAGES"
 """What a pod installs, as JSON, if that holds a credential and so cannot be in the parcel."""
+WEBHOOK = "_SHUNTER_WEBHOOK"
+HOOK = "_SHUNTER_HOOK"
+"""Makes a pod's launcher call the job's hook of this kind, in place of running the job."""
 PARCEL = "_SHUNTER_PARCEL_"
 """The start of the names of the numbered variables that carry the files that a pod is sent."""
 
@@ -64,6 +71,8 @@ ALL = (
     ATTEMPT,
     STEP,
     CHECKPOINT_DIR,
+    AFTER_DIRS,
+    HOOK,
     GPU_MEMORY,
     DATASET_FOLDER,
     MODEL_FOLDER,

@@ -28,6 +28,8 @@ class ContainerSpec(Struct, frozen=True, kw_only=True):
     keeps_entrypoint: bool = False
     """The program's command is only the arguments of the image's own."""
     directory: str = ""
+    python_path: tuple[str, ...] = ()
+    """Folders of the job's snapshot that go before the image's PYTHONPATH."""
     pull_policy: PullPolicy = "IfNotPresent"
     pulls: bool = False
     """There were images to pull when it was submitted."""

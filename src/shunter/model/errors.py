@@ -44,6 +44,10 @@ def no_such_study(name: object, where: str = "") -> NotFoundError:
     return NotFoundError(f"there is no study {name!r}{where}; `shunter studies -A` lists them")
 
 
+def no_such_prerequisite(name: str) -> NotFoundError:
+    return NotFoundError(f"there is no job or study {name!r} to run after; submit it first")
+
+
 def job_replaced(name: str) -> NotFoundError:
     """Return the error for a job that was deleted, and whose name another job now has."""
     return NotFoundError(f"job {name!r} was deleted, and another has taken its name")

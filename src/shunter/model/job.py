@@ -1,5 +1,6 @@
 """A job as it was asked for. Only its priority changes; what happens to it is told by its transitions."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,8 +10,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from shunter.model.constraints import Constraints, Selector, Toleration
-from shunter.model.errors import InvalidInputError
+from shunter.model.errors import ConflictError, InvalidInputError
 from shunter.model.resources import Amount, CardShare, Others, Plan, Resources
+from shunter.model.state import JobState
 
 DEFAULT_NAMESPACE = "default"
 DEFAULT_QUEUE = "default"
@@ -27,6 +29,7 @@ UNNAMED_JOB = "a job of another namespace"
 MOST_REPLICAS = 10_000
 UNLIMITED_RETRIES = 2**31 - 1
 SNAPSHOT_ANNOTATION = "shunter/snapshot"
+_LONGEST_NAME = 63
 _LEADING_STEPS = (LAUNCHER_STEP, "master-0", "chief-0", f"{TRAINER_ROLE}-0", "worker-0")
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -129,6 +132,9 @@ class StallLimits(Struct, frozen=True):
     idle: StallLimit = StallLimit()
 
 
+USUAL_STALLS = StallLimits(StallLimit(3600, 0), StallLimit(1800, 0))
+
+
 class Job(Struct, frozen=True, kw_only=True):
     """A job's spec, as the core sees it. What it runs is in its `Submission`."""
 
@@ -222,3 +228,18 @@ def check_name(name: object, what: str = "name") -> str:
         f"{what} {name!r} is not valid: use up to 63 lower-case letters, digits and '-', "
         f"starting with a letter, such as {mended or 'my-job'!r}"
     )
+
+
+def rerun_names(name: str) -> Iterator[str]:
+    """Yield the names for a job's reruns: `NAME-r2`, `NAME-r3` and so on. `NAME-2` would be a trial's."""
+    stem = re.sub(r"-r[0-9]+\Z", "", name)
+    endings = (f"-r{number}" for number in itertools.count(2))
+    return (stem[: _LONGEST_NAME - len(ending)].rstrip("-") + ending for ending in endings)
+
+
+def check_can_rerun(name: str, state: JobState, study: str | None) -> None:
+    """Raise ConflictError if a job has not finished, or is a trial of `study`."""
+    if not state.finished:
+        raise ConflictError(f"job {name!r} is {state}; wait for it or cancel it, then run it again")
+    if study:
+        raise ConflictError(f"job {name!r} is a trial; `shunter extend {study} --trials N` runs more of them")

@@ -80,6 +80,8 @@ class JobStatus(Struct, frozen=True, gc=False):
     """How many short attempts in a row were ended by a node's fault."""
     under_quota: bool = False
     """Whether it joined a LocalQueue named `default`, and so never falls back to the built-in queue."""
+    cut_off_attempt: int = 0
+    """The latest attempt that may still have processes, on a node that stopped answering, or 0."""
 
     # Of a job that gets its quota before its room. They last until it is queued again or ends.
     hold: facts.QuotaReserved | None = None
@@ -186,6 +188,8 @@ def advance(status: JobStatus, fact: facts.Transition) -> JobStatus:
             ended = replace(status.steps[fact.step], state=state, exit_code=fact.exit_code)
             if fact.killed or fact.read_pipe:
                 ended = replace(ended, killed=fact.killed, read_pipe=fact.read_pipe)
+            if fact.cut_off:
+                status = replace(status, cut_off_attempt=status.attempt)
             status = replace(status, steps=status.steps | {fact.step: ended})
             more_to_come = status.live_steps() or any(place.step not in status.steps for place in status.plan)
             early = state is StepState.SUCCEEDED and fact.step != SETUP_STEP and more_to_come

@@ -47,6 +47,8 @@ class Packages(Struct, frozen=True):
 
     requirements: tuple[str, ...]
     index_urls: tuple[str, ...] = ()
+    file: str = ""
+    """The path of a requirements file to install too, as the job sees it."""
 
 
 class Hooks(Struct, frozen=True):

@@ -11,8 +11,10 @@ from enum import StrEnum
 from msgspec import Struct
 
 from shunter.model.constraints import Toleration
+from shunter.model.errors import ConflictError
 from shunter.model.resources import Assignment, Grant, Plan
 from shunter.model.state import JobState
+from shunter.model.units import name_some
 
 
 class Intent(StrEnum):
@@ -80,6 +82,26 @@ class Prerequisite(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"study {self.name}" if self.is_study else self.name
+
+    def describe_failure(self, end: JobState | None) -> str:
+        """Say why what waited for it is cancelled. An `end` of None means that it was deleted."""
+        return f"it was to run after {self}, which {'was deleted' if end is None else f'is {end}'}"
+
+
+def check_can_follow(prerequisite: Prerequisite, state: JobState) -> None:
+    """Raise if a job or a study that is in this state has ended badly, so that nothing after it could start."""
+    if state.finished and state is not JobState.COMPLETE:
+        raise ConflictError(
+            f"{prerequisite} is {state}, so a job after it would never start; give another with --after"
+        )
+
+
+AWAITING, PREREQUISITE_FAILED = "WaitingForPrerequisites", "PrerequisiteFailed"
+
+
+def describe_awaited(awaited: tuple[Prerequisite, ...]) -> str:
+    """Say what a job or a study with these unmet prerequisites waits for."""
+    return f"it starts once {name_some(list(map(str, awaited)))} {'is' if len(awaited) == 1 else 'are'} Complete"
 
 
 class Fact(Struct, frozen=True, tag=True):
@@ -199,6 +221,8 @@ class StepEnded(Fact, frozen=True, omit_defaults=True):
     """Names the processes that were ended for outstaying the grace period."""
     read_pipe: bool = False
     """It has read from a pipe on its standard input, so another attempt would get only the rest."""
+    cut_off: bool = False
+    """Its pod was given up without word from its node, so its processes may still run."""
 
 
 class SuccessSeen(Fact, frozen=True):

@@ -207,7 +207,7 @@ class Controller:
                 if life := self._jobs.get(event.uid):
                     life.hear_checks(event, now)
                     self._sync(life, now)
-            case events.StudyEnded():
+            case events.PrerequisiteEnded():
                 self._ended.append((event.uid, event.state))
             case events.Stalled() | events.Revived():
                 if life := self._jobs.get(event.uid):

@@ -15,12 +15,12 @@ class Submit(Struct, frozen=True):
     job: Job
     suspended: bool = False
     after: tuple[Prerequisite, ...] = ()
-    """The job's prerequisites. Those not met must be unfinished jobs, or studies whose end the shell will tell."""
+    """The job's prerequisites. The shell tells the end of each that is not met, unless it is an unfinished job."""
     caller: str | None = None
 
 
-class StudyEnded(Struct, frozen=True):
-    """A study that jobs may be waiting for has ended."""
+class PrerequisiteEnded(Struct, frozen=True):
+    """A study, or a job that the Controller does not hold, has ended. Other jobs may be waiting for it."""
 
     uid: str
     state: JobState | None
@@ -148,6 +148,7 @@ class StepDown(StepReport, frozen=True):
     stopped: bool = False
     killed: str = ""
     read_pipe: bool = False
+    cut_off: bool = False
 
 
 class Stalled(Struct, frozen=True):
@@ -226,5 +227,5 @@ class Recover(Struct, frozen=True):
 Request = Cancel | Suspend | Resume
 Report = ReadyToLaunch | StepBound | StepDisplaced | StepRestarting | StepUp | StepFailing | StepDown
 _JobCommand = Submit | Adopt | Amend | Reprioritize | Request
-_Observation = Report | Reports | Occupied | CardsRequested | Forget | NodesChanged | Stalled | Revived | StudyEnded
-Event = _JobCommand | _Observation | ChecksReady | CheckFailed | Drain | Configure | Tick | Recover
+_Observation = Report | Reports | Occupied | CardsRequested | Forget | NodesChanged | Stalled | Revived
+Event = _JobCommand | _Observation | PrerequisiteEnded | ChecksReady | CheckFailed | Drain | Configure | Tick | Recover

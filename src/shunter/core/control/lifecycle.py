@@ -327,7 +327,9 @@ class Lifecycle:
         elif down.exit_code != 0:
             message = f"{down.step} exited with code {down.exit_code}"
             self._fail(Failure(FailureKind.ERROR, message, down.step, down.exit_code), down.at)
-        self._record(facts.StepEnded(down.at, down.step, down.exit_code, down.stopped, down.killed, down.read_pipe))
+        self._record(
+            facts.StepEnded(down.at, down.step, down.exit_code, down.stopped, down.killed, down.read_pipe, down.cut_off)
+        )
         status = self.status
         if not status.stopping and status.live_steps() and outcome.has_succeeded(self.job, status):
             if status.succeeded_at is None:

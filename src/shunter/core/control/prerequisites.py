@@ -7,11 +7,16 @@ already exist, so no jobs can wait for one another in a circle.
 from shunter.model.job import Job
 from shunter.model.state import EXIT_CANCELLED, JobState
 from shunter.model.status import JobStatus
-from shunter.model.transitions import Finished, Prerequisite, PrerequisiteMet
+from shunter.model.transitions import (
+    AWAITING,
+    PREREQUISITE_FAILED,
+    Finished,
+    Prerequisite,
+    PrerequisiteMet,
+    describe_awaited,
+)
 from shunter.model.units import name_some
 from shunter.model.views import Explanation, Reason
-
-FAILED = "PrerequisiteFailed"
 
 
 class Dependents:
@@ -37,14 +42,12 @@ def transition_for_end(prerequisite: Prerequisite, end: JobState | None, at: flo
     """
     if end is JobState.COMPLETE:
         return PrerequisiteMet(at, prerequisite.uid)
-    how = "was deleted" if end is None else f"is {end}"
-    return Finished(at, JobState.CANCELLED, FAILED, f"it was to run after {prerequisite}, which {how}", EXIT_CANCELLED)
+    return Finished(at, JobState.CANCELLED, PREREQUISITE_FAILED, prerequisite.describe_failure(end), EXIT_CANCELLED)
 
 
 def explain(job: Job, status: JobStatus) -> Explanation:
     """Return the explanation of a job that waits for its prerequisites."""
     awaited = status.awaited
-    message = f"it starts once {name_some(list(map(str, awaited)))} {'is' if len(awaited) == 1 else 'are'} Complete"
-    reasons = (Reason("WaitingForPrerequisites", message),)
+    reasons = (Reason(AWAITING, describe_awaited(awaited)),)
     names = tuple(each.name for each in awaited)
     return Explanation(JobState.QUEUED, f"{job.name} is waiting for {name_some(names)}", reasons, names)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from shunter.core.tuning.search.searcher import Pause
 from shunter.model.state import JobState
 from shunter.model.studies.trials import Point, Suggestion, Trial
+from shunter.model.transitions import Prerequisite
 
 Limits = tuple[int, int | None, int | None]
 """A study's `parallel`, `max_trials` and `max_failed`."""
@@ -78,13 +79,20 @@ class Declared(Edited, frozen=True):
     """An Experiment's manifest asks for all of this. It is sent at each reconcile, changed or not."""
 
 
+class PrerequisiteEnded(Struct, frozen=True):
+    """A job or a study that this study waits for has ended. `state` is None if it is gone."""
+
+    prerequisite: Prerequisite
+    state: JobState | None
+
+
 class ClockJumped(Struct, frozen=True):
     """The clock has jumped. The times of what is under way move with it, so that durations stay true."""
 
     seconds: float
 
 
-Event = Suggested | Broke | JobSubmitted | TrialSeen | JobEnded | Edited | ClockJumped
+Event = Suggested | Broke | JobSubmitted | TrialSeen | JobEnded | Edited | PrerequisiteEnded | ClockJumped
 
 
 class Action(NamedTuple):

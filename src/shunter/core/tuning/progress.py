@@ -24,6 +24,7 @@ from shunter.model.state import JobState
 from shunter.model.studies.study import Study
 from shunter.model.studies.trials import Position, StudyEnd, StudyStatus, Suggestion, Trial, TrialState
 from shunter.model.studies.views import AMBIGUOUS, StudyView, TrialView, describe_series
+from shunter.model.transitions import AWAITING, PREREQUISITE_FAILED, describe_awaited
 from shunter.model.units import plural
 
 GOAL_REACHED = "GoalReached"
@@ -97,6 +98,12 @@ class Progress:
             case events.Edited():
                 self._edit(event, now)
                 return self._actions(self.unfinished.values(), event.cancelled)
+            case events.PrerequisiteEnded(prerequisite, JobState.COMPLETE):
+                awaited = tuple(each for each in self.status.awaited if each != prerequisite)
+                self.status = replace(self.status, awaited=awaited)
+            case events.PrerequisiteEnded(prerequisite, state):
+                self.status = replace(self.status, awaited=())
+                self._end(JobState.CANCELLED, PREREQUISITE_FAILED, prerequisite.describe_failure(state), now)
             case events.ClockJumped(seconds):
                 self.status = replace(self.status, created_at=self.status.created_at + seconds)
                 for trial in list(self.unfinished.values()):
@@ -107,7 +114,7 @@ class Progress:
     def trials_wanted(self) -> int:
         """Return how many more trials the study would begin now."""
         study, status = self.study, self.status
-        if status.end or status.suspended or status.exhausted:
+        if status.end or status.suspended or status.exhausted or status.awaited:
             return 0
         room = study.parallel - len(self.unfinished)
         return max(0, room if study.max_trials is None else min(room, study.max_trials - len(self.trials)))
@@ -345,6 +352,8 @@ class Progress:
         done = f"{len(self.trials) - len(self.unfinished)}{limit} trials have ended"
         if self.status.suspended:
             return JobState.SUSPENDED, "Suspended", f"it is suspended; {done}"
+        if self.status.awaited:
+            return JobState.QUEUED, AWAITING, describe_awaited(self.status.awaited)
         if self.counts[TrialState.QUEUED] == len(self.trials):
             return JobState.QUEUED, "Queued", "no trial has started yet"
         metric = self.study.objective.metric

@@ -7,16 +7,15 @@ outlives the daemon and never runs twice.
 
 import asyncio
 import contextlib
-import itertools
 import json
 import logging
 import sys
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from shunter import injob
 from shunter.core.control import events
+from shunter.core.explain.end_event import end_variables
 from shunter.daemon.store.database import PAGE_BYTES
 from shunter.daemon.store.store import Store
 from shunter.executor.executor import Executors, StepEvent, StepKey
@@ -33,13 +32,8 @@ from shunter.model.views import HookView, JobView
 _log = logging.getLogger(__name__)
 
 COMMAND, WEBHOOK = "command", "webhook"
-_POST = (sys.executable, "-I", "-S", str(Path(__file__).with_name("post.py")))
+_POST = (sys.executable, "-I", "-S", str(Path(injob.__file__).with_name("pod") / "post.py"))
 _GRACE_SECONDS = 5
-# One variable holds the whole event, and Linux allows it 128 KiB.
-_LONGEST_MESSAGE = 2000
-_LARGEST_DETAILS = 2**16
-_BEST_TRIAL_FIELDS = ("name", "parameters", "metrics", "strategies", "diverged")
-_MOST_METRICS = 100
 _MOST_AT_ONCE = 16
 _OUTPUT_BYTES = 4096
 _FOLDER_SUFFIX = "-hook"
@@ -179,34 +173,28 @@ class _HookLaunch:
 
     def for_step(self, step: str) -> dict[str, Any]:
         deadline = clock.now() + self._task["timeout_seconds"]
-        return self._task | {"processes": [{variables.STEP_MARK: step_mark(*self._step_key)}], "deadline": deadline}
+        # The path of our script may have changed since an earlier version stored it.
+        task = self._task | {"command": _POST} if step == WEBHOOK else self._task
+        return task | {"processes": [{variables.STEP_MARK: step_mark(*self._step_key)}], "deadline": deadline}
 
 
 def _hook_spec(kind: str, submission: Submission, ended: JobView | StudyView) -> dict[str, Any]:
     """Return the launch spec of a hook. For a study, `submission` is the template of its trials.
 
-    The job's text reaches the hook only in variables, and so never as code. In place of a deadline the spec has
-    `timeout_seconds`.
+    In place of a deadline the spec has `timeout_seconds`.
     """
-    hooks, event = submission.hooks, _end_event(ended)
+    hooks = submission.hooks
     assert hooks is not None
     inherited = submission.origin.environ.copy()
     # A container's variables, such as its PATH, would be wrong out here.
     for program in () if submission.containment else submission.programs.values():
         inherited |= program.env
-    about_end = {
-        "SHUNTER_EVENT": msgspec.json.encode(event).decode(),
-        "SHUNTER_STATE": str(ended.state),
-        "SHUNTER_REASON": ended.reason,
-        "SHUNTER_MESSAGE": event["message"].replace("\0", ""),
-        variables.JOB: ended.name,
-    }
+    about_end = end_variables(ended)
     if isinstance(ended, JobView):
-        about_end["SHUNTER_EXIT_CODE"] = "" if ended.exit_code is None else str(ended.exit_code)
         about_end[variables.CHECKPOINT_DIR] = ended.checkpoint_dir or ""
     spec = process_attributes(submission.origin, "")
     if kind == WEBHOOK:
-        about_end["_SHUNTER_WEBHOOK"] = hooks.url
+        about_end[variables.WEBHOOK] = hooks.url
         spec["directory"] = "/"  # The job's may be gone, which may be why it failed.
     return spec | {
         "command": _POST if kind == WEBHOOK else list(map(unescape_os_text, hooks.command)),
@@ -214,23 +202,3 @@ def _hook_spec(kind: str, submission: Submission, ended: JobView | StudyView) ->
         "grace_seconds": _GRACE_SECONDS,
         "timeout_seconds": hooks.timeout_seconds,
     }
-
-
-def _end_event(ended: JobView | StudyView) -> dict[str, Any]:
-    """Return the JSON event that tells a hook how its job or study ended."""
-    kind = "job" if isinstance(ended, JobView) else "study"
-    event: dict[str, Any] = {
-        "kind": kind,
-        # Chat services show this, and obey markup in it, so it has none of the job's own words.
-        "text": f"{kind} {ended.name} is {ended.state}",
-        **{key: getattr(ended, key) for key in ("name", "namespace", "uid", "state", "reason", "ended_at", "trace_id")},
-        "message": ended.message[:_LONGEST_MESSAGE],
-    }
-    details: dict[str, Any]
-    if isinstance(ended, JobView):
-        event |= {"exit_code": ended.exit_code, "attempts": ended.attempts, "run_seconds": ended.run_seconds}
-        details = {"metrics": dict(itertools.islice(ended.metrics.items(), _MOST_METRICS))}
-    else:
-        best = ended.best
-        details = {"best": best and {key: getattr(best, key) for key in _BEST_TRIAL_FIELDS}}
-    return event | (details if len(msgspec.json.encode(details)) <= _LARGEST_DETAILS else {})

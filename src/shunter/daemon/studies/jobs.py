@@ -115,7 +115,7 @@ class TrialJobs:
         job = replace(built.job, uid=job_uid(study, trial.number), name=trial.name, trace=trial_context(study))
         job = replace(job, owner=study.owner, namespace=study.namespace)
         containment = built.containment and self._with_trial_mounts(built.containment, trial.number)
-        return replace(built, job=job, variables=environ, containment=containment)
+        return replace(built, job=job, variables=built.variables | environ, containment=containment)
 
     def variables(self, trial: Trial) -> dict[str, str]:
         """Return the environment variables that tell a trial its name, its parameters and where its metrics go.

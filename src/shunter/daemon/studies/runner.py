@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from shunter.collectors.reading import Reading
 from shunter.collectors.sources import read_source
 from shunter.core.control import events
-from shunter.core.tuning.events import Action, Broke, Edited, JobEnded, JobSubmitted, TrialSeen
+from shunter.core.tuning.events import Action, Broke, Edited, JobEnded, JobSubmitted, PrerequisiteEnded, TrialSeen
 from shunter.daemon.multiuser.rules import check_submission
 from shunter.daemon.scheduler import Scheduler
 from shunter.daemon.store.store import Store, StoredJob
@@ -189,7 +189,7 @@ class StudyRunner:
                     continue
                 if self._is_over():
                     break
-                watching = progress.counts[TrialState.RUNNING]
+                watching = progress.counts[TrialState.RUNNING] or progress.status.awaited
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), read_at - time.monotonic() if watching else None)
         finally:
@@ -205,6 +205,7 @@ class StudyRunner:
             await self._collectors.open()
         except (ShunterError, ImportError, OSError) as error:
             progress.handle(Broke(f"its DB manager cannot be served: {error}"), clock.now())
+        self._check_prerequisites()
         dirty, self._dirty = self._dirty, set()
         for number in sorted(dirty):
             await self._reconcile_trial(number)
@@ -215,6 +216,19 @@ class StudyRunner:
         self.save()
         if progress.status.end != end:
             self.wake()
+
+    def _check_prerequisites(self) -> None:
+        """Tell `Progress` of each job or study that it waits for and that has ended or is gone."""
+        for each in self.progress.status.awaited:
+            if each.is_study:
+                name = self._store.study_name(each.uid)
+                study = self._store.study(*name) if name else None
+                state, goes_on = study.state if study else None, bool(study and not study.settled)
+            else:
+                job = self._store.get(each.uid)
+                state, goes_on = job.status.state if job else None, bool(job and not job.status.state.finished)
+            if not goes_on:
+                self.progress.handle(PrerequisiteEnded(each, state), clock.now())
 
     async def _reconcile_trial(self, number: int) -> None:
         """Submit the trial's job if it has none, or else tell `Progress` its state, its new points and its end.

@@ -248,8 +248,13 @@ class LocalStudies:
     def _add(self, submission: StudySubmission) -> None:
         """Store a new study and start its runner."""
         self._scheduler.disk.refuse_if_full()
+        status = StudyStatus(clock.now(), submission.suspended)
+        if submission.template:
+            template, after = self._submitter.resolve_prerequisites(submission.template)
+            submission = replace(submission, template=replace(template, after=()))
+            status = replace(status, awaited=tuple(each for each in after if not each.met))
         self._submitter.register_study_hooks(submission)
-        self._records.add(submission, Progress(submission.study, StudyStatus(clock.now(), submission.suspended)))
+        self._records.add(submission, Progress(submission.study, status))
         self._load(submission.study.uid).wake()
 
     def _unsettled_runners(self) -> Iterator[StudyRunner]:

@@ -80,7 +80,7 @@ class ContainerLaunchSpec(LaunchSpec):
         job, wanted = self._launch.job, self._container_spec
         program = self._submission.programs[replica.role.name]
         own, mounts = self._step_variables(replica.step), self._mounts(replica.step)
-        prepended = {"PYTHONPATH": _PYTHON_PATH}
+        prepended = {"PYTHONPATH": ":".join([_PYTHON_PATH, *wanted.python_path])}
         if self._submission.packages:
             own["VIRTUAL_ENV"], prepended["PATH"] = _ENVIRONMENT, f"{_ENVIRONMENT}/bin"
         if function := self._function_file(replica.role.name):
@@ -191,8 +191,10 @@ class ContainerLaunchSpec(LaunchSpec):
         for journal in journals:
             os.close(open_private(journal, os.O_WRONLY | os.O_CREAT))
         is_replica = step != SETUP_STEP
+        earlier = filter(None, self._submission.variables.get(variables.AFTER_DIRS, "").split(os.pathsep))
         mounts = [
             *self._container_spec.mounts,
+            *(Mount(path, path, read_only=True) for path in earlier if os.path.isdir(path)),
             Mount(str(first), f"{LIBRARY}/shunter/__init__.py", read_only=True),
             Mount(_OUR_INJOB, INJOB, read_only=True),
             *(Mount(str(path), str(path)) for path in (folder.checkpoints, *journals)),

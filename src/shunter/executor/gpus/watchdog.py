@@ -11,8 +11,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from shunter.core.control import events
+from shunter.core.control.stalls import Activity
 from shunter.executor.gpus import lineage, nvml
-from shunter.executor.gpus.activity import Activity
 from shunter.executor.gpus.nvml_thread import nvml_thread
 from shunter.host import clock
 from shunter.model.job import Job

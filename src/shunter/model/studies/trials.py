@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from shunter.model.state import JobState
 from shunter.model.studies.study import Objective, Strategy, Value
+from shunter.model.transitions import Prerequisite
 from shunter.model.views import MetricPoint, MetricValue, Source
 
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
@@ -209,6 +210,8 @@ class StudyStatus(Struct, frozen=True):
     end: StudyEnd | None = None
     extension: str = ""
     """Names the last request for more trials, so that sending it again adds none."""
+    awaited: tuple[Prerequisite, ...] = ()
+    """The jobs and studies that must be Complete before it begins a trial."""
 
 
 def is_incidental(word: str) -> bool:

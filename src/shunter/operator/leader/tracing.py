@@ -15,6 +15,7 @@ from shunter.injob import variables
 from shunter.injob.marks import MARK
 from shunter.injob.otel_settings import CONSOLE, OTLP, requested_exporters
 from shunter.kube.api.async_client import Api
+from shunter.kube.pods import containers
 from shunter.kube.pods.cache import Pods
 from shunter.kube.pods.log_format import STAMP
 from shunter.kube.record import JobRecord, annotations_of
@@ -24,7 +25,6 @@ from shunter.model import transitions as facts
 from shunter.model.views import Span
 from shunter.model.workloads import Object
 from shunter.operator.jobs.interface import TrackedJob
-from shunter.operator.studies.trial import containers
 from shunter.operator.studies.trial.log_stream import LogFollower
 from shunter.telemetry.job_reports import end_as_cancelled, read_spans
 from shunter.telemetry.spans import job_spans

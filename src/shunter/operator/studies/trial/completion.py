@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from shunter.kube.pods.cache import has_ended
+from shunter.kube.pods.containers import exit_of, has_started, status_of
 from shunter.kube.pods.disruptions import Disruption, disruption_of
 from shunter.kube.pods.status import changed_at, condition_of, ended_at, is_terminating, phase_of
 from shunter.manifests.integrations.common import annotation_of
@@ -16,7 +17,6 @@ from shunter.manifests.katib.injection import collector_of
 from shunter.model.state import JobState
 from shunter.model.studies.study import COLLECTOR_PATIENCE_SECONDS
 from shunter.model.workloads import Object
-from shunter.operator.studies.trial.containers import exit_of, has_started, status_of
 
 _SIBLING_SECONDS = 5
 """A pod that was made later than this after another had ended is taken for its replacement."""

@@ -11,10 +11,10 @@ from shunter.kube.api import requests
 from shunter.kube.api.async_client import Api
 from shunter.kube.api.errors import ApiError
 from shunter.kube.api.retries import backoff
+from shunter.kube.pods import containers
 from shunter.manifests.k8s.kinds import POD
 from shunter.model.studies.study import COLLECTOR_PATIENCE_SECONDS
 from shunter.model.workloads import Object
-from shunter.operator.studies.trial import containers
 
 _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 300

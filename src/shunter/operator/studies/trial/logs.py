@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from shunter.collectors.sources import reader_for
 from shunter.kube.api.async_client import Api
+from shunter.kube.pods import containers
 from shunter.manifests.integrations.batch import COMPLETION_INDEX
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.times import parse_time
@@ -16,7 +17,6 @@ from shunter.manifests.kubeflow.v1.kind_info import LABEL_PREFIX
 from shunter.model.studies.study import Study
 from shunter.model.studies.trials import Point, reported_points
 from shunter.model.workloads import Object
-from shunter.operator.studies.trial import containers
 from shunter.operator.studies.trial.cursor import Cursor, LogPosition
 from shunter.operator.studies.trial.log_points import Batch, LogPoints
 from shunter.operator.studies.trial.log_stream import LogFollower

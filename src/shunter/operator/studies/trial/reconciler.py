@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from shunter.core.tuning.events import Event, JobEnded, JobSubmitted, TrialSeen
 from shunter.core.tuning.progress import DesiredState, Progress
+from shunter.kube.pods import containers
 from shunter.kube.pods.cache import has_ended
 from shunter.kube.pods.disruptions import Disruption, overuse_of
 from shunter.kube.pods.status import describe_failure, exit_code_of, is_live, is_terminating, phase_of
@@ -25,7 +26,6 @@ from shunter.model.views import Reason
 from shunter.model.workloads import Object
 from shunter.operator.studies.context import StudyContext
 from shunter.operator.studies.job_kinds import JobKind, StalledError
-from shunter.operator.studies.trial import containers
 from shunter.operator.studies.trial.completion import GRACE_SECONDS, DisruptedPods, Ending, PodCompletionWatch
 from shunter.operator.studies.trial.cursor import Cursor, Rerun
 from shunter.operator.studies.trial.job import TrialJob

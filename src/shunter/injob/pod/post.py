@@ -1,7 +1,7 @@
 """The script that posts the end of a job or a study to a webhook.
 
-A supervisor runs it by its path, as it runs a user's hook. It tries until the server accepts or refuses the event, or
-until it is stopped at its deadline. The URL may be a secret, so it is never printed.
+A supervisor runs it by its path, and a hook's pod calls `main`. It tries until the server accepts or refuses the event,
+or until it is stopped at its deadline. The URL may be a secret, so it is never printed.
 """
 
 import base64
