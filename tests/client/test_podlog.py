@@ -5,9 +5,8 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunter.client.kubernetes.podlog import LogDeduplicator
 from shunter.injob.marks import LINE_CONTINUES, MARK
-from shunter.kube.pods.log_format import MarkFilter
+from shunter.kube.pods.log_format import LogDeduplicator, MarkFilter
 
 WRITTEN = b"first\n10%\r100%\nbad \xff \x1e\x1eshunt\n\nsame\nsame\nlast\x1f"
 MARKED = (

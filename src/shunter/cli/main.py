@@ -33,6 +33,7 @@ _MODULE_OF_COMMAND = {
     "priority": "jobs.lifecycle",
     "delete": "jobs.lifecycle",
     "checkpoints": "jobs.checkpoints",
+    "cp": "jobs.cp",
     "cordon": "admin.nodes",
     "uncordon": "admin.nodes",
     "drain": "admin.nodes",

@@ -1,9 +1,10 @@
-"""What a request may ask of the daemon beside running the job: prerequisites, a snapshot, hooks and stall limits."""
+"""What a request may ask beside running the job: prerequisites, a snapshot, hooks and stall limits."""
 
 import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
@@ -12,10 +13,13 @@ from shunter.model.errors import InvalidInputError
 from shunter.model.job import StallLimits, check_name
 from shunter.model.submission import DEFAULT_HOOK_SECONDS, Hooks, Submission, escape_os_text
 
+if TYPE_CHECKING:
+    from shunter.client.request import JobRequest
+
 
 @dataclasses.dataclass(kw_only=True)
 class Extras:
-    """The options of a job that only the daemon honours."""
+    """The options of a job that say nothing of its processes."""
 
     after: tuple[str, ...] = ()
     snapshot: bool = False
@@ -23,20 +27,6 @@ class Extras:
     webhook: str | None = None
     hook_seconds: float | None = None
     stalls: StallLimits = dataclasses.field(default_factory=StallLimits)
-
-    def refuse_all(self, backend: str) -> None:
-        """Raise if any of these options is given, since `backend` honours none of them."""
-        asked = {
-            "--after (After)": self.after,
-            "--snapshot (Snapshot)": self.snapshot,
-            "--on-end (OnEnd)": self.on_end,
-            "--webhook (Webhook)": self.webhook is not None,
-            "--hook-timeout (HookTimeout)": self.hook_seconds,
-            "--warn-silent or --stop-silent (WhenSilent)": self.stalls.silent != (None, None),
-            "--warn-idle or --stop-idle (WhenIdle)": self.stalls.idle != (None, None),
-        }
-        if name := next((name for name, given in asked.items() if given), None):
-            raise InvalidInputError(f"the {backend} backend cannot honour {name}; leave that option out")
 
 
 def shell_command(text: str, what: str) -> tuple[str, ...]:
@@ -47,24 +37,26 @@ def shell_command(text: str, what: str) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def with_extras(submission: Submission, extras: Extras, notify: Callable[[str], None]) -> Iterator[Submission]:
+def with_extras(submission: Submission, request: "JobRequest", notify: Callable[[str], None]) -> Iterator[Submission]:
     """Yield the submission with its prerequisites, hooks, stall limits and snapshot.
 
     Submit inside the block, so that a job that is refused leaves no snapshot behind.
     """
+    extras = request.extras
     after = tuple(check_name(name, "the prerequisite") for name in dict.fromkeys(extras.after))
     job = replace(submission.job, stalls=None if extras.stalls == StallLimits() else extras.stalls)
-    submission = replace(submission, job=job, after=after, hooks=_build_hooks(extras))
+    submission = replace(submission, job=job, after=after, hooks=build_hooks(extras))
     if not extras.snapshot:
         yield submission
         return
     from shunter.client.daemon.snapshots import move_into_snapshot
 
-    with move_into_snapshot(submission, notify) as moved:
+    with move_into_snapshot(submission, request.project, notify) as moved:
         yield moved
 
 
-def _build_hooks(extras: Extras) -> Hooks | None:
+def build_hooks(extras: Extras) -> Hooks | None:
+    """Return the checked hooks, or None if there are none."""
     if not extras.on_end and extras.webhook is None:
         if extras.hook_seconds:
             raise InvalidInputError("there is no hook for the hook timeout to limit; add --on-end or --webhook")

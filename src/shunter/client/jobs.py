@@ -10,6 +10,8 @@ from shunter.model.job import TRAINER_ROLE, leading_step
 from shunter.model.state import STOPPING
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from shunter.client.request import JobRequest
     from shunter.client.resource_options import Priority
     from shunter.client.studies import Studies
@@ -44,6 +46,8 @@ class RuntimeView(NamedTuple):
     """The replicated jobs that train."""
     tolerations: tuple[Mapping[str, object], ...] = ()
     """Those of their pods."""
+    manifest: "Object | None" = None
+    """The runtime itself, on a cluster where the caller may read it."""
 
 
 class Jobs(ABC):
@@ -190,9 +194,45 @@ class Jobs(ABC):
     def control_plane_profile(self, seconds: float, system_namespace: str | None = None) -> "Profile":
         """Return the profile of the last `seconds` of the daemon, or of the operator that leads."""
 
+    @abstractmethod
+    def rerun(
+        self,
+        name: str,
+        new_name: str | None = None,
+        after: Sequence[str] | None = None,
+        separate_stderr: bool = False,
+        *,
+        uid: str | None = None,
+    ) -> views.JobView:
+        """Submit a finished job again as a new one, and return that. `after` replaces its prerequisites.
+
+        With `separate_stderr`, the new job's stderr is kept apart from its stdout.
+        """
+
+    @abstractmethod
+    def prioritize(self, name: str, priority: "Priority", *, uid: str | None = None) -> views.JobView:
+        """Change the priority of a job that is queued or suspended."""
+
+    @abstractmethod
+    def hooks(self, name: str) -> list[views.HookView]:
+        """Return the hooks that a job or a study calls at its end, with the outcome of each."""
+
+    @abstractmethod
+    def fetch_files(self, name: str, path: str, target: "Path") -> None:
+        """Copy a file or a folder of the job's to `target`, which does not exist yet. See `copy_files`."""
+
     @property
     @abstractmethod
     def studies(self) -> "Studies": ...
+
+    def copy_files(self, name: str, path: str, local: str) -> "Path":
+        """Copy a job's file or folder to this machine as `cp -r` would, and return where the copy is.
+
+        A relative `path` is in the job's checkpoint folder. Nothing is replaced unless all of it has arrived.
+        """
+        from shunter.client.copying import copy_to
+
+        return copy_to(local, path, lambda target: self.fetch_files(name, path, target))
 
     def log_tail(
         self, name: str, step: str, lines: int, most_bytes: int, attempt: int | None = None
@@ -222,8 +262,8 @@ class Jobs(ABC):
 class Capability:
     """A part of the interface that only some backends have. Their `Jobs` classes inherit from it.
 
-    A caller that can do without it asks `isinstance(jobs, SupportsHooks)`. A caller that needs it calls
-    `SupportsHooks.require(jobs)`.
+    A caller that can do without it asks `isinstance(jobs, SupportsKeptFiles)`. A caller that needs it calls
+    `SupportsKeptFiles.require(jobs)`.
     """
 
     _refusal: ClassVar[str]
@@ -234,41 +274,6 @@ class Capability:
         if not isinstance(jobs, cls):
             raise InvalidInputError(cls._refusal.format(backend=jobs.backend))
         return jobs
-
-
-class SupportsRerun(Capability):
-    _refusal = "the {backend} backend cannot rerun a job; submit it again"
-
-    @abstractmethod
-    def rerun(
-        self,
-        name: str,
-        new_name: str | None = None,
-        after: Sequence[str] | None = None,
-        separate_stderr: bool = False,
-        *,
-        uid: str | None = None,
-    ) -> views.JobView:
-        """Submit a finished job again as a new one, and return that. `after` replaces its prerequisites.
-
-        With `separate_stderr`, the new job's stderr is kept apart from its stdout.
-        """
-
-
-class SupportsPriorityChange(Capability):
-    _refusal = "the {backend} backend has no command to change a job's priority"
-
-    @abstractmethod
-    def prioritize(self, name: str, priority: "Priority", *, uid: str | None = None) -> views.JobView:
-        """Change the priority of a job that is queued or suspended."""
-
-
-class SupportsHooks(Capability):
-    _refusal = "the {backend} backend calls no hooks"
-
-    @abstractmethod
-    def hooks(self, name: str) -> list[views.HookView]:
-        """Return the hooks that a job or a study calls at its end, with the outcome of each."""
 
 
 class SupportsKeptFiles(Capability):

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shunter.client import commands
 from shunter.client.extras import Extras
@@ -18,6 +18,12 @@ from shunter.model.resources import CardShare, Resources
 from shunter.model.submission import Attachment
 from shunter.model.workloads import Object
 
+if TYPE_CHECKING:
+    from shunter.client.kubernetes.snapshots import Archive
+    from shunter.client.project import Project
+
+NONE = "none"
+"""The value with which an option turns off what it would otherwise find by itself."""
 TORCHTUNE = "torchtune"
 TORCHTUNE_COMMAND = ("tune", "run")
 _LONGEST_TITLE = 500
@@ -46,6 +52,8 @@ class JobRequest:
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)
     packages: Sequence[str] = ()
     index_urls: Sequence[str] = ()
+    requirements: str | None = None
+    """The file that lists the job's packages, as the user named it, or `NONE`."""
     queue: str | None = None
     priority: Priority | None = None
     retries: int = 0
@@ -62,8 +70,20 @@ class JobRequest:
     volumes: Sequence[str] = ()
     """They are for containers and for Kubernetes, each as `parse_volume` takes it."""
 
-    # Only for the container backend.
     directory: str | None = None
+    """The working directory in an image."""
+
+    # A backend fills these in as it prepares the request.
+    project: "Project | None" = None
+    """What a job in an image gets as its snapshot."""
+    requirements_file: str = ""
+    """The path of a requirements file, as the job sees it."""
+    requirements_note: str = ""
+    archive: "Archive | None" = None
+    shared_claims: Sequence[str] = ()
+    """Those of the job's claims that any node can mount."""
+
+    # Only for the container backend.
     pull_policy: str | None = None
     keeps_entrypoint: bool = False
     """Whether the image's entrypoint runs, with `command` as its arguments."""
@@ -71,6 +91,8 @@ class JobRequest:
     """The container backend fills this in from the fields above."""
 
     # Only for Kubernetes, where a request may have neither a command nor a function.
+    checkpoint_claim: str | None = None
+    """The claim for its checkpoints, or `NONE`. With None it is the namespace's default, if there is one."""
     node_selector: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tolerations: Sequence[str] = ()
     secret_env: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -119,8 +141,12 @@ def random_name_suffix() -> str:
 
 def _check_backend_options(request: JobRequest, on_cluster: bool) -> None:
     """Refuse the options that only another backend has."""
-    if request.containment is None and (request.directory or request.pull_policy):
-        raise InvalidInputError("--workdir and --pull are for containers; add --backend container")
+    if request.containment is None and request.pull_policy:
+        raise InvalidInputError("--pull is for containers; add --backend container")
+    if request.containment is None and request.directory and not on_cluster:
+        raise InvalidInputError(
+            "--workdir is for containers and clusters; add --backend container, or change directory"
+        )
     if request.containment is None and request.volumes and not on_cluster:
         raise InvalidInputError(
             "volumes are for containers and clusters; add --backend container, or use the path itself"

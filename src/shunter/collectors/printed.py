@@ -46,8 +46,8 @@ class PrintedSeries(Struct):
     series: dict[str, _Series] = {}
     count: int = 0
 
-    def add(self, points: Iterable[Point]) -> None:
-        """Add the points to their series, and thin the longest series until all fit."""
+    def add(self, points: Iterable[Point], most: int = MOST_POINTS) -> None:
+        """Add the points to their series, and thin the longest series until there are at most `most`."""
         for point in points:
             sample, rank = _Sample(self.count, point.value, point.step, point.time), point.rank or 0
             self.count += 1
@@ -59,7 +59,7 @@ class PrintedSeries(Struct):
                     continue
                 series = self.series[key] = _Series(point.name, rank, sample)
             _append_sample(series, sample)
-        while sum(len(each.samples) for each in self.series.values()) > MOST_POINTS:
+        while sum(len(each.samples) for each in self.series.values()) > most:
             longest = max(self.series.values(), key=lambda each: len(each.samples))
             longest.samples, longest.stride = longest.samples[::2], 2 * longest.stride
 

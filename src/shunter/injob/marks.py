@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 MARK = b"\x1eshunter "
-"""From here to the end of the line is one JSON object: a report, a `span`, the `latest` of all reports, or a
-`WRITER`."""
+"""From here to the end of the line is one JSON object: a report, a `span`, the `latest` of all reports, the
+`idle_cards`, or a `WRITER`."""
 WRITER = MARK + b'{"writer":%d}\n'
 """The local rank that wrote the lines from here on. It stands between lines, and up to the first one the rank is 0."""
 LINE_CONTINUES = b"\x1f\n"
@@ -51,6 +51,9 @@ class Marker:
         """Write a report or a span. If they come too fast, hold the report back or drop the span."""
         if "span" in record:
             self._add_span(record)
+            return
+        if "idle_cards" in record:
+            self._write_marked(record)
             return
         self._update_latest(record)
         key = (record.get("rank"), *record["metrics"], "progress_percent" in record)

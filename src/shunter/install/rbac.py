@@ -103,10 +103,12 @@ def _training_rules(options: Options, scope: Scope) -> list[Rule]:
         *allow(scope.training, (*READ, "patch", "delete")),
         *allow(scope.training, ("patch",), "status"),
         Rule("", ("services",), (*WATCH, *_MANAGE)),
+        # The Secrets hold the ends of pods' logs, and MPI jobs' SSH keys. The operator never reads one back.
+        Rule("", ("pods/log",), ("get",)),
+        Rule("", ("secrets",), ("create",)),
     ]
     if options.handles("TrainJob") or options.handles("MPIJob"):
-        # The Secret is an MPI job's SSH key, which the operator never reads back.
-        rules += [Rule("", ("configmaps",), _MANAGE), Rule("", ("secrets",), ("create",))]
+        rules.append(Rule("", ("configmaps",), _MANAGE))
     if options.handles("TrainJob"):
         rules += [
             *allow(scope.runtimes, READ),
@@ -116,8 +118,6 @@ def _training_rules(options: Options, scope: Scope) -> list[Rule]:
             Rule(TRAINER, ("clustertrainingruntimes",), ("update",), tuple(RUNTIMES)),
             # The initializers' volume.
             Rule("", ("persistentvolumeclaims",), ("get", "create")),
-            # The spans that a shipped function makes.
-            Rule("", ("pods/log",), ("get",)),
         ]
     if options.handles("PyTorchJob"):
         rules.append(Rule("autoscaling", ("horizontalpodautoscalers",), _MANAGE))

@@ -80,6 +80,8 @@ class Options(Struct, frozen=True, kw_only=True):
     policy: str = "least-waste"
     min_run_seconds: float = 0
     backfill_wait_seconds: float = 600
+    snapshot_cap: int = 512 * 2**20
+    """How many bytes of snapshots the Secrets of all namespaces may hold together."""
     scheduler_name: str = ""
     """The name of the kube-scheduler that calls the extender. With none, pods keep the scheduler that they name."""
     keeps_default_scheduler: bool = False
@@ -131,6 +133,7 @@ _FLAG_OF = {
     "policy": "policy",
     "min_run_seconds": "min-run-time",
     "backfill_wait_seconds": "backfill-wait",
+    "snapshot_cap": "snapshot-cap",
     "scheduler_name": "scheduler-name",
     "keeps_default_scheduler": "force-overwrite-default-scheduler=false",
     "device_config": "device-config-text",

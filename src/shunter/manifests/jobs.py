@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.meta import METADATA_KEYS, read_annotations, read_labels, read_name, read_namespace_name
+from shunter.manifests.k8s.settings import check_settings, stall_limits_in
 from shunter.manifests.k8s.topology import check_groups
 from shunter.manifests.parsing.fields import INT32, Field, near_miss
 from shunter.model.job import DEFAULT_PRIORITY_CLASS, DEFAULT_QUEUE, MOST_REPLICAS, Job, Role, TraceContext
@@ -57,6 +58,9 @@ def read_job(root: Field, api: ApiKind, namespace: str, roles: tuple[Role, ...],
     if names.MAX_EXEC_TIME in labels:
         limit = _read_integer_text(label(names.MAX_EXEC_TIME), 1)
         asked["timeout_seconds"] = min(limit, asked.get("timeout_seconds") or limit)
+    check_settings(metadata["annotations"])
+    if stalls := stall_limits_in(annotations):
+        asked["stalls"] = stalls
     if names.TITLE in annotations:
         asked["title"] = annotations[names.TITLE]
     if names.AUTOSCALED in annotations and annotation(names.AUTOSCALED).choice("false", "true") == "true":

@@ -48,6 +48,10 @@ def no_such_prerequisite(name: str) -> NotFoundError:
     return NotFoundError(f"there is no job or study {name!r} to run after; submit it first")
 
 
+def priority_is_fixed(name: str) -> ConflictError:
+    return ConflictError(f"job {name!r} has started, so its priority stays; suspend it first to change it")
+
+
 def job_replaced(name: str) -> NotFoundError:
     """Return the error for a job that was deleted, and whose name another job now has."""
     return NotFoundError(f"job {name!r} was deleted, and another has taken its name")

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import itertools
 import logging
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 from msgspec.structs import replace
 from opentelemetry import trace
@@ -14,7 +16,7 @@ from opentelemetry import trace
 from shunter.client.backend import open_jobs
 from shunter.client.daemon.containers import EngineChoice
 from shunter.client.instrumentation import Instrumentation, as_parent_span
-from shunter.client.jobs import RuntimeView, SupportsHooks, SupportsKeptFiles, SupportsPriorityChange, SupportsRerun
+from shunter.client.jobs import RuntimeView, SupportsKeptFiles
 from shunter.client.lines import split_lines
 from shunter.client.request import TORCHTUNE, JobRequest
 from shunter.client.resource_options import parse_priority
@@ -228,18 +230,25 @@ class TrainerClient:
         """Submit a finished job again as it was, and return the new one's name. `after` replaces its prerequisites."""
         with self._span("rerun_job", name):
             prerequisites = None if after is None else parse_names(after, "after")
-            return SupportsRerun.require(self._jobs).rerun(name, new_name, prerequisites).name
+            return self._jobs.rerun(name, new_name, prerequisites).name
 
     def set_job_priority(self, name: str, priority: int | str) -> TrainJob:
         """Set a queued or suspended job's priority to a number or a WorkloadPriorityClass, and return the job."""
         with self._span("set_job_priority", name):
-            jobs = SupportsPriorityChange.require(self._jobs)
-            return self._as_train_job(jobs.prioritize(name, parse_priority(priority, "priority")))
+            return self._as_train_job(self._jobs.prioritize(name, parse_priority(priority, "priority")))
 
     def get_job_hooks(self, name: str) -> list[HookView]:
         """Return the outcome of each of the job's `OnEnd` and `Webhook` hooks."""
         with self._span("get_job_hooks", name):
-            return SupportsHooks.require(self._jobs).hooks(name)
+            return self._jobs.hooks(name)
+
+    def copy_job_files(self, name: str, path: str, local: str | os.PathLike[str]) -> Path:
+        """Copy a file or a folder in the job's `SHUNTER_CHECKPOINT_DIR` to `local`, and return where the copy is.
+
+        If `local` is a folder, the copy goes into it. On Kubernetes, `path` may also be absolute, on any volume.
+        """
+        with self._span("copy_job_files", name):
+            return self._jobs.copy_files(name, path, os.fspath(local))
 
     def delete_job(self, name: str, *, checkpoints: bool = False) -> None:
         """Cancel the job if it has not ended, and then remove its record and its logs.

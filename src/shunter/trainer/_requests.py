@@ -168,6 +168,10 @@ def _apply_options(request: JobRequest, settings: dict[str, Any]) -> None:
     request.node_selector = _text_map(settings.pop("spec.nodeSelector", {}), "NodeSelector")
     request.tolerations = _text_list(settings.pop("spec.tolerations", []), "Tolerations")
     request.secret_env = _text_map(settings.pop("spec.secretEnv", {}), "SecretEnv")
+    if (claim := settings.pop("spec.checkpointClaim", None)) is not None:
+        request.checkpoint_claim = _text(claim, "CheckpointClaim")
+    if (listed := settings.pop("spec.requirements", None)) is not None:
+        request.requirements = _text(listed, "Requirements")
     request.extras = take_extras(settings)
     request.retries = parse_count(settings.pop("spec.retries", 0), "Retries")
     request.suspended = bool(settings.pop("spec.suspend", False))

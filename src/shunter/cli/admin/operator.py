@@ -13,7 +13,7 @@ from shunter.kube.operator_options import KindName, Options, is_loopback, split_
 from shunter.model.constraints import Policy
 from shunter.model.errors import InvalidInputError, did_you_mean
 from shunter.model.text import decode_text
-from shunter.model.units import parse_duration
+from shunter.model.units import parse_duration, parse_memory
 from shunter.profiling.address import check_pyroscope_url
 
 _DEFAULT = Options()
@@ -114,6 +114,7 @@ _OPTIONS: tuple[Decorator, ...] = (
         default="0s",
     ),
     text_option("--backfill-wait", "DURATION", "How long smaller jobs may overtake a waiting job.", default="10m"),
+    text_option("--snapshot-cap", "QUANTITY", "How much the cluster's Secrets may hold of snapshots.", default="512Mi"),
     *gpu_sharing_options.OPTIONS,
     click.option("--profiling", is_flag=True, help="Keep the last hour's profile, for `shunter profile`."),
     text_option("--pyroscope-url", "URL", "Profile, and push the profiles to this server.", default=""),
@@ -141,6 +142,7 @@ def operator_options(command: Command) -> Command:
             "trial_resources": _parse_kinds(given["trial_resources"], "--trial-resources"),
             "certificate_seconds": parse_duration(given.pop("certificate_lifetime"), "--certificate-lifetime"),
             "min_run_seconds": parse_duration(given.pop("min_run_time"), "--min-run-time", allow_zero=True),
+            "snapshot_cap": parse_memory(given["snapshot_cap"], "--snapshot-cap"),
             "backfill_wait_seconds": parse_duration(given.pop("backfill_wait"), "--backfill-wait", allow_zero=True),
         }
         gpu_sharing_options.parse(given)

@@ -29,8 +29,9 @@ class CancelOnInterrupt:
     No exception is raised into the reader of the logs, so that nothing that the job says as it stops is lost.
     """
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, *, may_abort: bool = False) -> None:
+        """With `may_abort`, a second Ctrl-C breaks off a submit that has yet to return, and that then undoes itself."""
+        self.count, self._may_abort = 0, may_abort
         self._target: tuple[str, _Cancel] | None = None
         self._requests: list[threading.Thread] = []
 
@@ -65,6 +66,8 @@ class CancelOnInterrupt:
         self.count += 1
         if self.count > 2:
             exit_interrupted()
+        if self._target is None and self._may_abort and self.count > 1:
+            raise KeyboardInterrupt
         if self._target is not None:
             # On a thread: the code that we interrupted may hold the locks that a request or a print needs.
             self._requests.append(threading.Thread(target=self._cancel, args=(*self._target, self.count > 1)))

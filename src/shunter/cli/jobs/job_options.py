@@ -85,6 +85,11 @@ _OPTIONS = (
         "Mount a folder, or the volume claim NAME if SOURCE is claim:NAME.",
         name="volumes",
     ),
+    text_option(
+        "--checkpoint-claim",
+        "NAME",
+        "On Kubernetes, the volume claim for checkpoints, or none.  [default: the namespace's]",
+    ),
     repeatable_option("--node-selector", "K=V", "On Kubernetes, use only the nodes with this label."),
     repeatable_option(
         "--toleration", "KEY[=VALUE][:EFFECT]", "On Kubernetes, also use the nodes with this taint.", name="tolerations"
@@ -93,7 +98,10 @@ _OPTIONS = (
         "--env-secret", "K=SECRET[:KEY]", "On Kubernetes, set a variable from a Secret's key, by default K."
     ),
     text_option(
-        "--workdir", "PATH", "The working directory in the container.  [default: the image's]", name="directory"
+        "--workdir",
+        "PATH",
+        "The working directory in the image.  [default: the snapshot's, or the image's]",
+        name="directory",
     ),
     text_option(
         "--pull",
@@ -101,8 +109,11 @@ _OPTIONS = (
         "When to pull the image: Always, IfNotPresent or Never.  [default: IfNotPresent]",
         name="pull_policy",
     ),
-    click.option(
-        "--snapshot", is_flag=True, help="Run in a copy of your project as it is now. Ignored files are linked."
+    click.option("--snapshot", is_flag=True, help="Run in a copy of your project as it is now, also in an image."),
+    text_option(
+        "--requirements",
+        "FILE",
+        "Install what this requirements file or pyproject.toml lists, or none.  [default: in an image, a snapshot's]",
     ),
     parsed_option("--on-end", "on_end", shell_command, "COMMAND", "A shell command to run once it has ended."),
     text_option("--webhook", "URL", "A URL that gets a POST when it ends, with the outcome as JSON."),
@@ -164,7 +175,7 @@ def _pop_extras(settings: dict[str, Any]) -> Extras:
         StallLimit(settings.pop(f"warn_{kind}"), settings.pop(f"stop_{kind}")) for kind in ("silent", "idle")
     )
     return Extras(
-        after=settings.pop("after", ()),
+        after=settings.pop("after"),
         snapshot=settings.pop("snapshot"),
         on_end=settings.pop("on_end") or (),
         webhook=settings.pop("webhook"),

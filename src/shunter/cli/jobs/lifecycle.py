@@ -7,7 +7,7 @@ import click
 from shunter.cli.options import job_name, job_names, optional_job_names, with_jobs, with_output
 from shunter.cli.studies.dispatch import find_studies_and_jobs, is_object_name, or_study, run_for_study
 from shunter.cli.terminal import print_json, printable
-from shunter.client.jobs import Jobs, SupportsKeptFiles, SupportsPriorityChange
+from shunter.client.jobs import Jobs, SupportsKeptFiles
 from shunter.client.resource_options import parse_priority
 from shunter.model.errors import InvalidInputError
 from shunter.model.state import EXIT_TIMED_OUT, JobState
@@ -89,8 +89,8 @@ def suspend(jobs: Jobs, names: tuple[str, ...], no_wait: bool) -> None:
     Each NAME is the name of a job or a study. Its processes are ended as by `cancel`, and `resume` starts the command
     from the beginning.
 
-    To go on where it left off, your script must save a checkpoint and load it. On one machine, save it in
-    $SHUNTER_CHECKPOINT_DIR. An ordinary job on Kubernetes has no such folder, so save it on a volume that you mount.
+    To go on where it left off, your script must save a checkpoint and load it. Save it in
+    $SHUNTER_CHECKPOINT_DIR, which on Kubernetes needs a volume claim.
     """
     studies, found = find_studies_and_jobs(jobs, names)
     for study in studies:
@@ -135,7 +135,7 @@ def priority(jobs: Jobs, name: str, value: str) -> None:
     NAME is the job. N is a whole number, and jobs with higher ones start first. CLASS is a name that an administrator
     has given to such a number. Jobs of the same priority start in the order in which they were submitted.
     """
-    job = SupportsPriorityChange.require(jobs).prioritize(name, parse_priority(value, "priority"))
+    job = jobs.prioritize(name, parse_priority(value, "priority"))
     print(f"{job.name} has priority {job.priority}, and is {job.state}")
 
 

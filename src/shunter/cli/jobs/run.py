@@ -10,7 +10,7 @@ from shunter.cli.jobs.attach import CancelOnInterrupt, attach
 from shunter.cli.jobs.job_options import build_request, with_job_options
 from shunter.cli.options import after_option, job_name, text_option, with_jobs
 from shunter.client.daemon.attachment import attach_streams, stderr_is_separate
-from shunter.client.jobs import Jobs, SupportsRerun
+from shunter.client.jobs import Jobs
 from shunter.model.errors import InvalidInputError
 from shunter.model.views import JobView
 
@@ -34,15 +34,15 @@ def run(jobs: Jobs, detach: bool, **settings: Any) -> int:
       shunter run --queue research --priority 10 --gpu-memory 8Gi -- python train.py
       shunter run --name mnist --retries 2 --timeout 2h --detach -- python train.py
       shunter run --after mnist --snapshot --on-end 'echo $SHUNTER_STATE > done.txt' -- python evaluate.py
-      shunter run --backend kubernetes --image my/trainer --nodes 2 -- python train.py
+      shunter run --backend kubernetes --image my/trainer --snapshot --nodes 2 -- python train.py
 
     COMMAND is the program to run, with its arguments. On this machine it runs in this directory with your environment
     variables, reads a file or a pipe that you redirect into `run`, and writes to your stdout and stderr. On Kubernetes
-    it runs in an image, with none of your files or variables.
+    it runs in an image, with none of your variables. It has your files only if you add --snapshot.
 
     A node is one copy of the command, also called a replica. On one machine, the nodes are processes. An attempt is one
-    start of all the nodes, and a retry begins a new one. On this machine, $SHUNTER_CHECKPOINT_DIR names a folder that
-    is the same in every attempt. Save checkpoints there, and load the latest at the start.
+    start of all the nodes, and a retry begins a new one. $SHUNTER_CHECKPOINT_DIR names a folder that is the same in
+    every attempt. Save checkpoints there, and load the latest at the start. On Kubernetes it needs a volume claim.
 
     `run` exits with the job's exit code, which is 130 if it was cancelled and 124 if it timed out. Ctrl-C cancels the
     job, and a second Ctrl-C kills it at once. If you close the terminal or log out, the job goes on.
@@ -76,14 +76,13 @@ def rerun(jobs: Jobs, name: str, new_name: str | None, after: tuple[str, ...], d
     this. Its $SHUNTER_CHECKPOINT_DIR is empty. The output and the exit code are as for `run`.
     """
     separate_stderr = not detach and stderr_is_separate()
-    backend = SupportsRerun.require(jobs)
-    return _submit_and_attach(jobs, lambda: backend.rerun(name, new_name, after or None, separate_stderr), detach)
+    return _submit_and_attach(jobs, lambda: jobs.rerun(name, new_name, after or None, separate_stderr), detach)
 
 
 def _submit_and_attach(jobs: Jobs, submit: Callable[[], JobView], detach: bool) -> int:
     """Submit a job, and then print its name if `detach`, or else follow it to its end. Return the exit code."""
     # Ctrl-C is caught from before the submit, so that none is lost between the job's creation and the answer.
-    with CancelOnInterrupt() as interrupts:
+    with CancelOnInterrupt(may_abort=jobs.on_cluster) as interrupts:
         job = submit()
         interrupts.set_target(job.name, lambda force: jobs.cancel(jobs.qualified_name(job), force=force))
         if detach and not interrupts.count:

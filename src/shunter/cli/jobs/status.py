@@ -8,7 +8,7 @@ import msgspec
 from shunter.cli.options import job_name, with_jobs, with_output
 from shunter.cli.studies.dispatch import or_study
 from shunter.cli.terminal import format_metric, print_explanation, print_fields, print_json, print_table, printable, say
-from shunter.client.jobs import Jobs, SupportsHooks
+from shunter.client.jobs import Jobs
 from shunter.model.errors import ForbiddenError
 from shunter.model.job import SNAPSHOT_ANNOTATION, UNLIMITED_RETRIES
 from shunter.model.units import format_duration
@@ -38,7 +38,7 @@ def status(jobs: Jobs, name: str, with_events: bool, as_json: bool) -> None:
         print_json(msgspec.to_builtins(job) | {"events": events} if with_events else job)
         return
     try:
-        hook_views = jobs.hooks(name) if isinstance(jobs, SupportsHooks) else []
+        hook_views = jobs.hooks(name)
     except ForbiddenError:
         hook_views = []  # It is another user's.
     _print_summary(job, hook_views)
@@ -87,7 +87,7 @@ def hooks(jobs: Jobs, name: str, as_json: bool) -> None:
 
     NAME is the name of a job or a study.
     """
-    found = SupportsHooks.require(jobs).hooks(name)
+    found = jobs.hooks(name)
     if as_json:
         print_json(found)
         return

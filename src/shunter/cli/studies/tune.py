@@ -7,7 +7,15 @@ import click
 
 from shunter.cli.jobs.attach import CancelOnInterrupt
 from shunter.cli.jobs.job_options import build_request, parse_pairs, with_job_options
-from shunter.cli.options import parsed_option, repeatable_option, study_name, text_option, with_jobs, with_output
+from shunter.cli.options import (
+    after_option,
+    parsed_option,
+    repeatable_option,
+    study_name,
+    text_option,
+    with_jobs,
+    with_output,
+)
 from shunter.cli.studies.parameters import parse_parameter
 from shunter.cli.studies.progress import attach_to_study
 from shunter.client.jobs import Jobs
@@ -66,6 +74,7 @@ _max_failed = parsed_option(
     "--filter", "REGEX", "Find metrics with this pattern, whose two groups are a name and a value.", name="filters"
 )
 @with_job_options
+@after_option("Begin only once this job or study has ended as Complete.")
 @_detach
 @with_output
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
@@ -135,7 +144,7 @@ def tune(
         max_trials=trials,
         max_failed=max_failed,
     )
-    with CancelOnInterrupt() as interrupts:
+    with CancelOnInterrupt(may_abort=jobs.on_cluster) as interrupts:
         name = jobs.studies.start(request, None).name
         code = _attach_unless_detached(jobs, name, interrupts, detach, as_json)
     interrupts.exit_if_cancelled(code)

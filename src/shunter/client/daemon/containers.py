@@ -64,15 +64,13 @@ class ContainerJobs(LocalJobs):
 
     def _prepare(self, request: "JobRequest") -> "JobRequest":
         """Check the request's container options, and return it with the container spec that they describe."""
+        from shunter.client import images
         from shunter.client.daemon.submitting import choose_runtime
 
-        if request.extras.snapshot:
-            raise InvalidInputError("a container sees none of your files, so --snapshot is of no use; leave it out")
+        request = images.with_project(request)
         policies = {each.lower(): each for each in PULL_POLICIES}
         if (policy := policies.get(str(request.pull_policy or "IfNotPresent").lower())) is None:
             raise InvalidInputError(f"the pull policy {request.pull_policy!r} is not one of {', '.join(PULL_POLICIES)}")
-        if request.directory and not request.directory.startswith("/"):
-            raise InvalidInputError(f"the working directory {request.directory!r} must be an absolute path")
         image, mounts = request.image or choose_runtime(request).image, tuple(map(_parse_volume, request.volumes))
         paths = (request.directory or "", *(each.source + each.target for each in mounts))
         texts = [*request.command, *request.env, *request.env.values(), *paths]
@@ -82,6 +80,7 @@ class ContainerJobs(LocalJobs):
             image=image,
             keeps_entrypoint=request.keeps_entrypoint,
             directory=request.directory or "",
+            python_path=images.python_path(request.project) if request.project else (),
             pull_policy=policy,
             mounts=mounts,
         )

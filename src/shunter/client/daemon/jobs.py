@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import msgspec
@@ -16,14 +17,11 @@ from shunter.client.jobs import (
     Jobs,
     RuntimeView,
     Sources,
-    SupportsHooks,
     SupportsHostAdmin,
     SupportsKeptFiles,
-    SupportsPriorityChange,
-    SupportsRerun,
 )
 from shunter.model import views
-from shunter.model.errors import InvalidInputError, NotFoundError, job_replaced, no_such_job
+from shunter.model.errors import ForbiddenError, InvalidInputError, NotFoundError, job_replaced, no_such_job
 from shunter.model.job import SNAPSHOT_ANNOTATION, check_name
 from shunter.model.submission import Submission
 from shunter.model.units import name_some
@@ -40,7 +38,7 @@ if TYPE_CHECKING:
 _View = TypeVar("_View")
 
 
-class LocalJobs(Jobs, SupportsRerun, SupportsPriorityChange, SupportsHooks, SupportsKeptFiles, SupportsHostAdmin):
+class LocalJobs(Jobs, SupportsKeptFiles, SupportsHostAdmin):
     """The daemon's jobs in one namespace, which run as processes of this machine."""
 
     backend = LOCAL
@@ -60,18 +58,13 @@ class LocalJobs(Jobs, SupportsRerun, SupportsPriorityChange, SupportsHooks, Supp
         return LocalStudies(self.connection, self.namespace, self._prepare)
 
     def start(self, request: "JobRequest", parent: "ParentSpan | None") -> views.JobView:
-        from shunter.client.daemon.submitting import build_submission
+        from shunter.client.daemon.submitting import build_submission, note_submitted
         from shunter.client.extras import with_extras
-        from shunter.client.request import warn_of_unread_input
 
         request, notify = self._prepare(request), self.connection.notify
-        with with_extras(build_submission(request, self.namespace, parent, notify), request.extras, notify) as made:
+        with with_extras(build_submission(request, self.namespace, parent, notify), request, notify) as made:
             receipt = self.submit(made)
-        warn_of_unread_input(request, notify)
-        for note in receipt.notes:
-            notify(note)
-        if request.image:
-            notify("the local backend uses no images, so the job runs in this machine's environment")
+        note_submitted(request, receipt.notes, "the job runs", notify)
         return receipt.job
 
     def submit(self, submission: Submission) -> views.Receipt:
@@ -156,6 +149,21 @@ class LocalJobs(Jobs, SupportsRerun, SupportsPriorityChange, SupportsHooks, Supp
         value, class_name = priority
         return self._call_on_job(
             "POST", name, "/priority", views.JobView, priority=value, priority_class=class_name, uid=uid
+        )
+
+    def fetch_files(self, name: str, path: str, target: Path) -> None:
+        import shutil
+
+        if (folder := self.get(name).checkpoint_dir) is None:
+            raise ForbiddenError(f"job {name!r} is another user's, so its files cannot be copied")
+        if os.path.isabs(path) and self.uses_images and not Path(path).is_relative_to(folder):
+            raise InvalidInputError(f"{path} is outside $SHUNTER_CHECKPOINT_DIR; a volume's files are in its source")
+        if not (source := Path(folder, path)).exists():
+            raise NotFoundError(f"cannot copy {name}:{path}: there is no {source}")
+        if target.resolve().is_relative_to(source.resolve()):
+            raise InvalidInputError(f"cannot copy {source} into itself")
+        shutil.copytree(source, target, ignore_dangling_symlinks=True) if source.is_dir() else shutil.copy2(
+            source, target
         )
 
     def hooks(self, name: str) -> list[views.HookView]:
@@ -281,7 +289,9 @@ class LocalJobs(Jobs, SupportsRerun, SupportsPriorityChange, SupportsHooks, Supp
 
     def _prepare(self, request: "JobRequest") -> "JobRequest":
         """Return the request as the daemon is to get it. The container backend adds its engine and image here."""
-        return request
+        from shunter.client.requirements import with_requirements
+
+        return with_requirements(request, in_image=False)
 
     def _snapshot_for_rerun(self, name: str, uid: str) -> contextlib.AbstractContextManager[tuple[str, str] | None]:
         """Return a context that copies a finished job's snapshot for the rerun whose uid is `uid`.

@@ -25,23 +25,19 @@ class LocalStudies(Studies):
         self._connection, self._namespace, self._prepare = connection, namespace, prepare
 
     def start(self, request: StudyRequest, parent: "ParentSpan | None") -> StudyView:
+        from shunter.client.daemon.submitting import note_submitted
         from shunter.client.extras import with_extras
-        from shunter.client.request import warn_of_unread_input
         from shunter.client.study_request import build_study_submission
 
         notify = self._connection.notify
         request = dataclasses.replace(request, job=self._prepare(request.job))
         asked = build_study_submission(request, self._namespace, parent, notify)
         assert asked.template is not None
-        with with_extras(asked.template, request.job.extras, notify) as template:
+        with with_extras(asked.template, request.job, notify) as template:
             submission = replace(asked, template=template, origin=template.origin)
             body = encode_json(submission, "a name, label or parameter of the study is not valid Unicode")
             receipt = self._connection.call("POST", "/v1/studies", StudyReceipt, body=body)
-        warn_of_unread_input(request.job, notify)
-        for note in receipt.notes:
-            notify(note)
-        if request.job.image:
-            notify("the local backend uses no images, so the trials run in this machine's environment")
+        note_submitted(request.job, receipt.notes, "the trials run", notify)
         return receipt.study
 
     def search(self, *, everywhere: bool = False) -> list[StudyView]:

@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from shunter.client import commands, kueue_metadata
-from shunter.client.request import JobRequest, check_min_nodes, check_request_text
+from shunter.client import commands, images, kueue_metadata
+from shunter.client.request import JobRequest, check_min_nodes, check_request_text, warn_of_unread_input
 from shunter.client.traces import ParentSpan, trace_context
 from shunter.core.frameworks.runtimes import PYTHON, TORCH, Runtime, find_runtime
 from shunter.host.limits import soft_limits
@@ -72,18 +72,36 @@ def build_submission(
     )
     command = tuple(map(escape_os_text, request.command))
     program = Program(command, request.function, _escape_environ(request.env), _has_own_launcher(request))
-    packages = Packages(tuple(map(escape_os_text, request.packages)), tuple(request.index_urls))
+    packages = Packages(
+        tuple(map(escape_os_text, request.packages)),
+        tuple(request.index_urls),
+        escape_os_text(request.requirements_file),
+    )
     submission = Submission(
         job,
         {TRAINER_ROLE: program},
         build_origin(environ),
-        packages if request.packages else None,
+        packages if request.packages or request.requirements_file else None,
         request.suspended,
         containment=request.containment,
         downloads=tuple(request.downloads),
         attachment=request.attachment,
     )
     return submission.with_setup()
+
+
+def note_submitted(request: JobRequest, notes: Iterable[str], subject: str, notify: Callable[[str], None]) -> None:
+    """Tell the user the daemon's notes on a job or a study that it has taken, and what that will lack.
+
+    `subject` is `the job runs` or `the trials run`.
+    """
+    warn_of_unread_input(request, notify)
+    for note in (*notes, *(images.submit_notes(request, on_cluster=False) if request.containment else ())):
+        notify(note)
+    if request.image:
+        notify(f"the local backend uses no images, so {subject} in this machine's environment")
+    if request.checkpoint_claim:
+        notify(f"this backend uses no claims, so {subject} with checkpoints on this machine's disk")
 
 
 def choose_runtime(request: JobRequest) -> Runtime:

@@ -11,7 +11,7 @@ from shunter.core.explain.job_views import view_job
 from shunter.core.explain.not_waiting import explain_state
 from shunter.injob.otel_settings import CONSOLE, requested_exporters
 from shunter.kube.record import JobRecord, annotations_of, uid_of
-from shunter.manifests.k8s import names
+from shunter.manifests.k8s import checkpoints, names
 from shunter.manifests.k8s.times import parse_time
 from shunter.manifests.parsing.paths import at
 from shunter.model.job import DEFAULT_QUEUE, MOST_REPLICAS, Job, Role, TraceContext
@@ -63,6 +63,10 @@ class JobObject(NamedTuple):
     def ended_attempts(self) -> int:
         return self.status.attempt - 1 if self.status.state.has_processes else self.status.attempt
 
+    @property
+    def has_called_hooks(self) -> bool:
+        return bool(self.record and self.record.memo.get("hooksCalled"))
+
     def explanation(self) -> Explanation:
         """Say why the job is in its state, from what is stored, without asking the operator."""
         job, status, why = self.job, self.status, self.record and self.record.why
@@ -93,7 +97,9 @@ class JobObject(NamedTuple):
     def view(self, reported: Reported | None = None, pods: dict[str, str] | None = None) -> JobView:
         """Return the job as users are shown it. `pods` has the name of each step's pod."""
         reason, *others = self.explanation().reasons
-        view = view_job(self.job, self.status, reason, reported or Reported(), None, time.time())
+        claim = checkpoint_claim_of(self.manifest)
+        folder = f"claim:{claim}/{checkpoints.folder_of(self.job.name, self.job.uid)}" if claim else None
+        view = view_job(self.job, self.status, reason, reported or Reported(), folder, time.time())
         notes = [each.message for each in others if each.code == _LEFT_SUSPENDED]
         # Whether spans are printed to the console depends on the caller's variables, not on the operator's.
         exporters = ({*view.trace_exporters} - {CONSOLE}) | ({*requested_exporters(os.environ)} & {CONSOLE})
@@ -101,6 +107,14 @@ class JobObject(NamedTuple):
         if not pods:
             return view
         return replace(view, replicas=tuple(replace(each, pod=pods.get(each.step)) for each in view.replicas))
+
+
+def checkpoint_claim_of(job: Object) -> str:
+    """Return the claim that a client has given a TrainJob for its checkpoints, or ""."""
+    parts = ("trainingRuntimeSpec", "template", "spec", "replicatedJobs")
+    patched = (each for patch in at(job, ("spec", "runtimePatches")) or () for each in at(patch, parts) or ())
+    specs = (at(each, ("template", "spec", "template", "spec")) or {} for each in patched)
+    return next(filter(None, map(checkpoints.claim_in, specs)), "")
 
 
 def _unseen_job(kind: ApiKind, manifest: Object, name: str) -> Job:

@@ -14,12 +14,18 @@ from shunter.client.kubernetes.logs import JobLog, LogQuery
 from shunter.client.kubernetes.session import Session
 from shunter.client.kubernetes.trainjob import build_train_job
 from shunter.client.kubernetes.views import JobViews, recorded_events
-from shunter.client.kubernetes.writes import OPERATOR_SECONDS, annotate, cancel_annotation, create, keep_claims
-from shunter.client.request import JobRequest, warn_of_unread_input
+from shunter.client.kubernetes.writes import (
+    OPERATOR_SECONDS,
+    annotate,
+    cancel_annotation,
+    check_priority_class,
+    keep_claims,
+)
+from shunter.client.request import JobRequest
 from shunter.client.traces import ParentSpan, inherited_parent
 from shunter.kube.api.errors import ApiError
 from shunter.kube.operator_options import SYSTEM_NAMESPACE
-from shunter.manifests.integrations.common import annotation_of
+from shunter.manifests.integrations.common import annotation_of, label_of
 from shunter.manifests.integrations.frameworks import TRAINING_APIS
 from shunter.manifests.integrations.pods import stateful_set_of
 from shunter.manifests.k8s import names
@@ -27,12 +33,22 @@ from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.kubeflow.trainjob.names import TRAIN_JOB
 from shunter.manifests.parsing.paths import at, with_value
 from shunter.model import views
-from shunter.model.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError, job_replaced
+from shunter.model.errors import (
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+    UnavailableError,
+    job_replaced,
+    priority_is_fixed,
+)
 from shunter.model.state import STOPPING, JobState
 from shunter.model.workloads import Object
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from shunter.client.kubernetes.overview import ClusterOverview
+    from shunter.client.resource_options import Priority
     from shunter.client.studies import Studies
     from shunter.manifests.reading import Manifests
     from shunter.profiling.profile import Profile
@@ -60,14 +76,69 @@ class ClusterJobs(Jobs):
         return ClusterStudies(self._session)
 
     def start(self, request: JobRequest, parent: ParentSpan | None) -> views.JobView:
-        request, runtime = runtimes.resolve_runtime(self._session, request)
-        manifest = build_train_job(request, runtime, self.namespace, parent or inherited_parent(), self._session.notify)
-        name = manifest["metadata"]["name"]
-        if_taken = f"a job named {name!r} already exists; choose another name, or run `shunter delete {name}`"
-        # Strict, or an older CRD would drop in silence what it does not know.
-        created = create(self._session, TRAIN_JOB, manifest, manifest["spec"], if_taken, {"fieldValidation": "Strict"})
-        warn_of_unread_input(request, self._session.notify)
-        return JobObject.read(TRAIN_JOB, created, None).view()
+        from shunter.client.kubernetes.submitting import submit
+
+        def build(prepared: JobRequest, runtime: RuntimeView) -> Object:
+            return build_train_job(
+                prepared, runtime, self.namespace, parent or inherited_parent(), self._session.notify
+            )
+
+        return JobObject.read(TRAIN_JOB, submit(self._session, TRAIN_JOB, request, build), None).view()
+
+    def rerun(
+        self,
+        name: str,
+        new_name: str | None = None,
+        after: Sequence[str] | None = None,
+        separate_stderr: bool = False,
+        *,
+        uid: str | None = None,
+    ) -> views.JobView:
+        from shunter.client.kubernetes.submitting import rerun
+
+        found = self._find(name, uid)
+        return JobObject.read(found.kind, rerun(self._session, found, new_name, after), None).view()
+
+    def prioritize(self, name: str, priority: "Priority", *, uid: str | None = None) -> views.JobView:
+        found = self._find_unfinished(name, uid, "given another priority")
+        if found.status.state.holds_room:
+            raise priority_is_fixed(found.job.name)
+        if priority.class_name:
+            check_priority_class(self._session, priority.class_name)
+        manifest = found.manifest
+        first = f"{annotation_of(manifest, names.PRIORITY)}/{label_of(manifest, names.PRIORITY_CLASS)}"
+        annotations = {
+            names.PRIORITY: None if priority.class_name else str(priority.value),
+            names.FIRST_PRIORITY: annotation_of(manifest, names.FIRST_PRIORITY) or first,
+        }
+        found = self._patch(
+            found, annotations, {"metadata": {"labels": {names.PRIORITY_CLASS: priority.class_name or None}}}
+        )
+        for found in self._watch(found.view(), OPERATOR_SECONDS):  # noqa: B020
+            if found.job.priority_class == priority.class_name and (
+                priority.class_name or found.job.priority == priority.value
+            ):
+                return found.view()
+        raise UnavailableError(
+            f"no operator has changed the priority of job {found.job.name} yet; `shunter status --events` may say why"
+        )
+
+    def hooks(self, name: str) -> list[views.HookView]:
+        from shunter.client.kubernetes.hooks import hook_views
+        from shunter.client.kubernetes.studies.backend import ClusterStudies
+
+        try:
+            found = self._finder.find(name)
+        except NotFoundError as error:
+            with contextlib.suppress(NotFoundError):
+                return ClusterStudies(self._session).hooks(name)
+            raise error from None
+        return hook_views(self._session, found.manifest, found.has_called_hooks)
+
+    def fetch_files(self, name: str, path: str, target: "Path") -> None:
+        from shunter.client.kubernetes.job_files import fetch
+
+        fetch(self._session, self._finder.find(name), path, target)
 
     def runtimes(self) -> list[RuntimeView]:
         return runtimes.list_runtimes(self._session)
@@ -151,11 +222,14 @@ class ClusterJobs(Jobs):
         checkpoints: bool = False,
         uids: Mapping[str, str] = {},
     ) -> Iterator[views.JobView]:
-        """Cancel the jobs, wait for them to stop, and delete their objects.
+        """Cancel the jobs, wait for them to stop and for their hooks, and delete their objects.
 
         The cancel lets the operator end the job's processes and its spans first. If the cancel is refused, the job is
         deleted all the same, since some users may delete jobs but not patch them.
         """
+        from shunter.client.kubernetes.hooks import wait_for_hooks
+        from shunter.client.kubernetes.job_files import before_deleting
+
         stopping = []
         for found in [self._find_deletable(name, uids.get(name)) for name in names]:
             if not checkpoints:
@@ -164,11 +238,15 @@ class ClusterJobs(Jobs):
                 found = self._cancel(found, force) if found.record else found
             stopping.append(found)
         patience = writes.BEFORE_DELETING_SECONDS
-        for found in stopping:
+        for index, found in enumerate(stopping):
             with contextlib.suppress(ApiError, NotFoundError):
                 if found.pending_request or found.status.stopping:
-                    found = self._wait_until_stopped(found.view(), patience)
+                    found = stopping[index] = self._wait_until_stopped(found.view(), patience)
                     patience = 0 if found.pending_request else patience  # With no operator, wait for only the first.
+            if found.status.state.finished and not force:
+                wait_for_hooks(self._session, found.manifest, found.has_called_hooks)
+        before_deleting(self._session, [each.manifest for each in stopping], stopping, checkpoints)
+        for found in stopping:
             if before_removal:
                 before_removal(found.view())
             for member in self._finder.members(found):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from shunter.client.jobs import main_step
 from shunter.client.kubernetes.finding import JobFinder
 from shunter.client.kubernetes.job_object import JobObject
-from shunter.client.kubernetes.podlog import PodLog, StepLogs
+from shunter.client.kubernetes.podlog import KeptPodLog, PodLog, StepLogs
 from shunter.client.kubernetes.session import Outage, Session, forward_in_thread
 from shunter.kube.api.errors import ApiError
 from shunter.kube.api.hangup import Hangup
@@ -22,7 +22,7 @@ from shunter.kube.api.retries import backoff
 from shunter.manifests.k8s.kinds import POD
 from shunter.model.errors import NotFoundError
 from shunter.model.job import TRAINER_ROLE
-from shunter.model.units import plural
+from shunter.model.units import name_some, plural
 from shunter.model.views import LogChunk, LogPage
 from shunter.model.workloads import Object
 
@@ -60,6 +60,9 @@ class JobLog:
         logs = self._filter_by_query(self._steps.fetch())
         if not follow or self._is_over:
             self._note_missing_pods(logs)
+        cut = {log.attempt for log in logs if isinstance(log, KeptPodLog) and not log.kept.is_whole}
+        if cut and tail is None:
+            self._session.notify(f"only the end of the log is kept of attempt {name_some(list(map(str, sorted(cut))))}")
         yield self._page(caught_up=False)
         if tail is not None:
             latest = max((log.attempt for log in logs), default=0)
@@ -93,7 +96,7 @@ class JobLog:
         self._start_thread(
             self._session.watch(POD, found.job.namespace, math.inf, self._hangup, selector=steps.selector)
         )
-        pods: dict[str, Object] = {log.name: log.pod for log in logs}
+        pods: dict[str, Object] = {log.name: log.pod for log in logs if not isinstance(log, KeptPodLog)}
         while not self._is_over:
             self._start_readers(self._filter_by_query(steps.for_pods(pods.values())))
             message = self._messages.get()
@@ -233,4 +236,9 @@ class JobLog:
         if not logs and found.ended_attempts >= (attempt or found.status.attempt) > 0:
             whose = f"attempt {attempt} of {found.job.name}" if attempt else found.job.name
             fix = "" if self._is_over else "; follow the log to see the next attempt's"
-            self._session.notify(f"the pods of {whose} are gone, and Kubernetes keeps no log without its pod{fix}")
+            cause = (
+                "no log of theirs was kept"
+                if self._steps.may_read_kept
+                else "a kept log takes the right to list Secrets"
+            )
+            self._session.notify(f"the pods of {whose} are gone, and {cause}{fix}")

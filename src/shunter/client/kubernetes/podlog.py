@@ -16,82 +16,21 @@ from shunter.kube.api import requests
 from shunter.kube.api.client import BlockingApi
 from shunter.kube.api.errors import ApiError
 from shunter.kube.api.hangup import Hangup
+from shunter.kube.pods import kept_logs
 from shunter.kube.pods.cache import has_ended
-from shunter.kube.pods.log_format import STAMP, MarkFilter
+from shunter.kube.pods.kept_logs import KeptLog, read_kept_log
+from shunter.kube.pods.log_format import LogDeduplicator, MarkFilter
 from shunter.kube.record import annotations_of
 from shunter.manifests.integrations.common import annotation_of, label_of
+from shunter.manifests.integrations.frameworks import TRAINING_APIS
 from shunter.manifests.k8s import names
-from shunter.manifests.k8s.kinds import POD
-from shunter.manifests.k8s.times import format_time, parse_time
+from shunter.manifests.k8s.kinds import POD, SECRET
 from shunter.model.views import MetricPoint
 from shunter.model.workloads import Object
 
-_LONGEST_STAMP = 36
-_SECONDS_REMEMBERED = 3
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _JOB_INDEX = "jobset.sigs.k8s.io/job-index"
 _JOB_COUNT = "jobset.sigs.k8s.io/replicatedjob-replicas"
-
-
-class LogDeduplicator:
-    """Merges overlapping streams of one timestamped log, and returns each byte once.
-
-    A stream can be asked to begin only at a whole second, and stamps are not quite in order. So it remembers how much
-    it has returned of each stamp in the last few seconds.
-    """
-
-    def __init__(self) -> None:
-        self._returned: dict[bytes, Counter[bytes]] = {}
-        self._earliest = b""
-        self.begin()
-
-    def begin(self, *, at_tail: bool = False) -> str | None:
-        """Prepare for a new stream, and return the time from which to ask for it.
-
-        That is None if no output has been returned yet. `at_tail` means that the stream holds only the log's last
-        lines, so later streams must leave out whatever came before those.
-        """
-        self._stamp: bytes | None = None
-        self._unstamped, self._at_tail = b"", at_tail
-        self._skip = {stamp: count for second in self._returned.values() for stamp, count in second.items()}
-        oldest = min((stamp for second in self._returned.values() for stamp in second), default=None)
-        return None if oldest is None else format_time(parse_time(oldest.decode().strip()) or 0)
-
-    def feed(self, chunk: bytes) -> bytes:
-        """Return the part of a chunk that is new, without its timestamps."""
-        fresh, data, at = [], self._unstamped + chunk, 0
-        self._unstamped = b""
-        while at < len(data):
-            end = data.find(b"\n", at) + 1 or len(data)
-            if self._stamp is None:
-                stamp = STAMP.match(data, at)
-                if not stamp and end - at < _LONGEST_STAMP and not data.endswith(b"\n", at, end):
-                    self._unstamped = data[at:]
-                    break
-                # With no stamp it is the kubelet's own remark, such as that the container is gone.
-                self._stamp, at = (stamp[0], stamp.end()) if stamp else (b"", at)
-            fresh.append(self._drop_repeated(self._stamp, data[at:end]))
-            if data.endswith(b"\n", at, end):
-                self._stamp = None
-            at = end
-        return b"".join(fresh)
-
-    def _drop_repeated(self, stamp: bytes, text: bytes) -> bytes:
-        """Return the part of this timestamp's text that has not been returned yet, and count it as returned."""
-        if self._at_tail and stamp and not self._earliest:
-            self._earliest = stamp
-        if not stamp or (stamp < self._earliest and not self._at_tail):
-            return b""
-        if skipped := min(self._skip.get(stamp, 0), len(text)):
-            self._skip[stamp] -= skipped
-            text = text[skipped:]
-        if text:
-            if (second := stamp[:19]) not in self._returned:
-                if len(self._returned) == _SECONDS_REMEMBERED:
-                    del self._returned[min(self._returned)]
-                self._returned[second] = Counter()
-            self._returned[second][stamp] += len(text)
-        return text
 
 
 class PodLog:
@@ -99,6 +38,8 @@ class PodLog:
 
     def __init__(self, api: BlockingApi, pod: Object, step: str, attempt: int) -> None:
         self.pod, self.step, self.attempt = pod, step, attempt
+        self.has_output = False
+        """Whether any of it has been read."""
         self._api = api
         self._deduplicator, self._mark_filter = LogDeduplicator(), MarkFilter()
 
@@ -126,6 +67,7 @@ class PodLog:
         query = {"timestamps": True, "follow": follow, "sinceTime": self._deduplicator.begin()}
         for chunk in self._stream(query, hangup):
             if data := self._mark_filter.feed(self._deduplicator.feed(chunk)):
+                self.has_output = True
                 yield data
 
     def finish(self) -> bytes:
@@ -134,7 +76,7 @@ class PodLog:
 
     def read_tail(self, count: int) -> bytes:
         """Return the last lines that the job wrote itself. `read` goes on after them."""
-        asked = count + 50
+        asked, self.has_output = count + 50, True
         while True:
             raw = b"".join(self._stream({"timestamps": True, "tailLines": asked}))
             self._deduplicator, self._mark_filter = LogDeduplicator(), MarkFilter()
@@ -186,6 +128,29 @@ class PodLog:
                 raise
 
 
+class KeptPodLog(PodLog):
+    """The log of a pod that is gone, as far as the operator has kept it."""
+
+    def __init__(self, api: BlockingApi, kept: KeptLog) -> None:
+        super().__init__(api, {"metadata": {"name": kept.pod, "uid": kept.uid}}, kept.step, kept.attempt)
+        self.kept = kept
+
+    @property
+    def exists(self) -> bool:
+        return True
+
+    @property
+    def is_complete(self) -> bool:
+        return True
+
+    def points(self) -> tuple[list[MetricPoint], list[MetricPoint]]:
+        return self.kept.points or super().points()
+
+    def _stream(self, query: requests.Query, hangup: Hangup | None = None) -> Iterator[bytes]:
+        lines = re.findall(rb"[^\n]*\n|[^\n]+", self.kept.text)[-(query.get("tailLines") or 0) :]
+        yield b"".join(lines if query.get("timestamps") else (line.partition(b" ")[2] for line in lines))
+
+
 class StepLogs:
     """Finds a job's pods, and gives each a `PodLog` with its step and attempt.
 
@@ -195,6 +160,8 @@ class StepLogs:
     def __init__(self, session: Session, found: JobObject) -> None:
         self._session, self.found = session, found
         self._logs: dict[str, PodLog] = {}
+        self._kept: dict[str, PodLog] = {}
+        self.may_read_kept = True
         self._unnumbered = Counter[tuple[str, int]]()
 
     @property
@@ -204,19 +171,30 @@ class StepLogs:
         return names.QUEUE if self.found.kind == POD else f"{names.JOB_UID}={self.found.job.uid}"
 
     def fetch(self) -> list[PodLog]:
-        """List the job's pods, and return their logs."""
-        return self.for_pods(self._session.api.list(POD, self.found.job.namespace, selector=self.selector))
+        """List the job's pods, and return their logs with those that are kept of pods that are gone."""
+        job, status = self.found.job, self.found.status
+        pods = self._session.api.list(POD, job.namespace, selector=self.selector)
+        if self.found.kind in TRAINING_APIS and (status.attempt > 1 or len(pods) < len(status.steps)):
+            secrets = self._session.list_if_allowed(
+                SECRET, job.namespace, selector=self.selector, field_selector=f"type={kept_logs.TYPE}"
+            )
+            self.may_read_kept, present = secrets is not None, {pod["metadata"]["uid"] for pod in pods}
+            for kept in filter(None, map(read_kept_log, secrets or ())):
+                if kept.uid not in present and not (kept.uid in self._logs and self._logs[kept.uid].has_output):
+                    self._kept.setdefault(kept.uid, KeptPodLog(self._session.api, kept))
+        return self.for_pods(pods)
 
     def for_pods(self, pods: Iterable[Object]) -> list[PodLog]:
         """Return the logs of those pods that are the job's, by attempt and then in the order of the job's steps."""
         own = [pod for pod in pods if label_of(pod, names.JOB_UID) == self.found.job.uid]
-        logs = []
+        logs = list(self._kept.values())
         for pod in sorted(own, key=lambda pod: (pod["metadata"]["creationTimestamp"], pod["metadata"]["name"])):
             if (uid := pod["metadata"]["uid"]) not in self._logs:
                 attempt = _read_number(pod, names.ATTEMPT) or max(1, self.found.status.attempt)
                 self._logs[uid] = PodLog(self._session.api, pod, self._assign_step(pod, attempt), attempt)
             self._logs[uid].pod = pod
-            logs.append(self._logs[uid])
+            if uid not in self._kept:
+                logs.append(self._logs[uid])
         order = {step: index for index, step in enumerate(self.found.job.steps())}
         return sorted(logs, key=lambda log: (log.attempt, order.get(log.step, len(order))))
 

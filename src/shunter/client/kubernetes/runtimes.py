@@ -3,17 +3,19 @@
 import dataclasses
 
 from shunter.client.jobs import RuntimeView
-from shunter.client.kubernetes.pod_options import check_in_cluster
 from shunter.client.kubernetes.session import Session
-from shunter.client.kubernetes.trainjob import starts_own_processes
+from shunter.client.kubernetes.trainjob import starts_own_processes, train_job_in
 from shunter.client.request import JobRequest
 from shunter.core.frameworks.runtimes import PYTHON, TORCH
 from shunter.kube.api.errors import ApiError
+from shunter.kube.record import read_record
 from shunter.manifests.k8s.requests import mappings
+from shunter.manifests.kubeflow.kinds import TRAINING_KINDS
 from shunter.manifests.kubeflow.trainjob import built_in_runtimes, names
+from shunter.manifests.parsing.objects import read_object
 from shunter.manifests.parsing.paths import at
 from shunter.model.errors import InvalidInputError, NotFoundError, did_you_mean
-from shunter.model.workloads import Object
+from shunter.model.workloads import Object, Workload
 
 _POLICIES = ("torch", "mpi", "jax", "xgboost")
 
@@ -51,12 +53,10 @@ def find_runtime(session: Session, name: str, *, or_assume: bool = False) -> Run
 
 
 def resolve_runtime(session: Session, request: JobRequest) -> tuple[JobRequest, RuntimeView]:
-    """Refuse the options that the cluster cannot honour, and return the request with the runtime that it will use.
+    """Return the request with the runtime that it will use.
 
     A cluster that has only Kubeflow's runtimes has no `python`, and `torch-distributed` stands in for it.
     """
-    request.extras.refuse_all("kubernetes")
-    check_in_cluster(session, request)
     name = request.runtime or (TORCH if starts_own_processes(request) else PYTHON)
     try:
         return request, find_runtime(session, name, or_assume=True)
@@ -65,6 +65,25 @@ def resolve_runtime(session: Session, request: JobRequest) -> tuple[JobRequest, 
             raise
     one_process = dataclasses.replace(request, processes=request.processes or 1)
     return one_process, find_runtime(session, TORCH, or_assume=True)
+
+
+def runtime_manifest_of(session: Session, manifest: Object) -> Object | None:
+    """Return the runtime of a TrainJob, as its record has it if it does, or of an Experiment's trials."""
+    job = train_job_in(manifest)
+    if job["kind"] != names.TRAIN_JOB.kind:
+        return None
+    record = read_record(manifest)
+    return (record and record.memo.get("runtime")) or find_runtime(session, job["spec"]["runtimeRef"]["name"]).manifest
+
+
+def read_workload(manifest: Object, runtime: Object | None) -> Workload:
+    """Read a training job with its runtime, or what an Experiment's trials run."""
+    job, own = train_job_in(manifest), manifest["metadata"]
+    metadata = {key: own[key] for key in ("name", "namespace", "uid") if key in own}
+    kind, bare = TRAINING_KINDS[job["kind"]], {key: job[key] for key in ("apiVersion", "kind", "spec")}
+    return read_object(
+        bare | {"metadata": metadata}, lambda root: kind.read(root, own["namespace"], lambda *_: runtime)
+    )[0]
 
 
 def view_runtime(manifest: Object) -> RuntimeView:
@@ -90,6 +109,7 @@ def view_runtime(manifest: Object) -> RuntimeView:
         namespaced=manifest["kind"] == names.RUNTIME.kind,
         policy=framework,
         trainer_jobs=tuple(dict.fromkeys(part.get("name") for part in (*trainers, *beside))),
+        manifest=manifest,
         tolerations=tuple(
             each for pod in map(_pod_spec, (*trainers, *beside)) for each in mappings(pod.get("tolerations"))
         ),

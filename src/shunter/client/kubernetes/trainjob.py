@@ -2,35 +2,49 @@
 
 import base64
 import copy
+import dataclasses
 import json
 import math
 import os
 import pickle
 import shlex
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
 import shunter
 from shunter.client import commands, kueue_metadata
 from shunter.client.encoding import encode_json
+from shunter.client.extras import build_hooks
+from shunter.client.images import python_path
 from shunter.client.jobs import RuntimeView
 from shunter.client.kubernetes.pod_options import pod_spec_patch, secret_variables
-from shunter.client.request import TORCHTUNE, TORCHTUNE_COMMAND, JobRequest, check_min_nodes, check_request_text
+from shunter.client.request import (
+    TORCHTUNE,
+    TORCHTUNE_COMMAND,
+    JobRequest,
+    check_min_nodes,
+    check_request_text,
+    parse_volume,
+)
 from shunter.client.traces import ParentSpan
+from shunter.core.control.stalls import effective_limits
 from shunter.injob import variables
-from shunter.injob.pod import FUNCTION_FILE, SPEC_FILE
+from shunter.injob.pod import FUNCTION_FILE, PROJECT_FOLDER, SPEC_FILE
 from shunter.injob.pod.beside import package_init_source
 from shunter.injob.processes import launchers
 from shunter.manifests.hami import resources as hami
 from shunter.manifests.k8s import names as k8s_names
+from shunter.manifests.k8s import settings
 from shunter.manifests.k8s.credentials import is_credential
 from shunter.manifests.kubeflow.trainjob import names
+from shunter.manifests.parsing.paths import at
 from shunter.model.errors import InvalidInputError
-from shunter.model.job import DEFAULT_GRACE_SECONDS
+from shunter.model.job import DEFAULT_GRACE_SECONDS, USUAL_STALLS, StallLimits
 from shunter.model.queues import CPU, GPU, GPU_CORES, GPU_MEMORY, MEMORY
 from shunter.model.resources import MIB
+from shunter.model.submission import unescape_os_text
 from shunter.model.units import format_cpu, format_memory, parse_quantity
 from shunter.model.workloads import Object
 
@@ -90,6 +104,18 @@ def build_train_job(
     return manifest
 
 
+def train_job_in(manifest: Object) -> Object:
+    """Return the job that is an Experiment's template for its trials, or any other manifest as it is."""
+    job: Object = at(manifest, ("spec", "trialTemplate", "trialSpec")) or manifest
+    return job
+
+
+def runtime_patch(manager: str, trainer_jobs: Sequence[str], pod: Object) -> Object:
+    """Return the entry of `runtimePatches` that merges `pod` into the pod template of each of these replicated jobs."""
+    jobs = [{"name": name, "template": {"spec": {"template": pod}}} for name in trainer_jobs]
+    return {"manager": manager, "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}}}
+
+
 def escape_dollars(text: str) -> str:
     """Double each `$`, since the kubelet expands `$(NAME)` in commands, arguments and variables."""
     return text.replace("$", "$$")
@@ -107,11 +133,20 @@ def _build_trainer(request: JobRequest, runtime: RuntimeView, given: Object) -> 
     if tunes and runtime.framework not in (TORCHTUNE, ""):
         raise InvalidInputError(f"runtime {runtime.name} cannot run a BuiltinTrainer; choose a torchtune runtime")
     env, resources = dict(request.env), _resource_requests(request)
-    if request.function or (request.command and _needs_pod_launcher(request, runtime)):
+    if option := _option_for_pod_launcher(request):
+        # A command of the spec's own is run as it is, unless an option needs the launcher.
+        own = [*given.get("command", ()), *given.get("args", ())] if "command" in given and not tunes else []
+        request = dataclasses.replace(request, command=request.command or own)
+        if not (request.command or request.function):
+            raise InvalidInputError(f"{option} needs a function or a TrainerCommand, and cannot go with an image's own")
+    if request.function or option or (request.command and _needs_pod_launcher(request, runtime)):
         launcher_spec = _launcher_spec(request, runtime, {**runtime.limits, **resources})
         if is_credential(variables.PACKAGES, packages := json.dumps(launcher_spec["packages"])):
             env[variables.PACKAGES] = packages
             launcher_spec |= {"packages": None, "env": [*env, *request.secret_env]}
+        if hooks := build_hooks(request.extras):
+            command = json.dumps(list(map(unescape_os_text, hooks.command))) if hooks.command else ""
+            env |= _non_empty(**{variables.ON_END: command, variables.WEBHOOK: hooks.url})
         env |= _pack_payload(launcher_spec, request.function, request.title)
         python = request.command[0] if request.command and launchers.is_python(request.command[0]) else _PYTHON
         given |= {"command": [python, "-c", _BOOTSTRAP], "args": list(request.command)}
@@ -132,6 +167,18 @@ def _build_trainer(request: JobRequest, runtime: RuntimeView, given: Object) -> 
     return given | words | ours
 
 
+def _option_for_pod_launcher(request: JobRequest) -> str:
+    """Name an option of the request that only our launcher in the pod can honour, or return ""."""
+    asked = {
+        "a snapshot": request.archive,
+        "a working directory": request.directory,
+        "a list of packages": request.packages,
+        "a hook": build_hooks(request.extras),
+        "a limit on idle GPUs": any(request.extras.stalls.idle),
+    }
+    return next((name for name, given in asked.items() if given), "")
+
+
 def _needs_pod_launcher(request: JobRequest, runtime: RuntimeView) -> bool:
     """Tell whether the command must start through our launcher in the pod.
 
@@ -147,14 +194,27 @@ def _launcher_spec(request: JobRequest, runtime: RuntimeView, limits: Mapping[st
     def whole(resource: str) -> int:
         return math.ceil(parse_quantity(limits.get(resource, 0)) or 0)
 
-    packages = {"requirements": list(request.packages), "index_urls": list(request.index_urls)}
+    packages = {
+        "requirements": list(request.packages),
+        "index_urls": list(request.index_urls),
+        "file": request.requirements_file,
+    }
+    snapshot, hooks = None, build_hooks(request.extras)
+    if request.archive and request.project:
+        covered = [parse_volume(each).target for each in request.volumes if f":{PROJECT_FOLDER}/" in each]
+        snapshot = {"digest": request.archive.digest, "covered": covered, "python_path": python_path(request.project)}
+    idle_seconds = min(effective_limits(request.extras.stalls.idle, USUAL_STALLS.idle))
     return {
         "framework": runtime.policy,
         "own_launcher": starts_own_processes(request),
         "cpus": whole(CPU),
         "gpus": whole(GPU),
         "env": [*request.env, *request.secret_env],
-        "packages": packages if request.packages else None,
+        "packages": packages if request.packages or request.requirements_file else None,
+        "snapshot": snapshot,
+        "directory": request.directory,
+        "hook_seconds": hooks and hooks.timeout_seconds,
+        "idle_seconds": None if idle_seconds == math.inf else idle_seconds,
         "grace_seconds": DEFAULT_GRACE_SECONDS if request.grace_seconds is None else request.grace_seconds,
     }
 
@@ -180,14 +240,12 @@ def _resource_requests(request: JobRequest) -> dict[str, str]:
 def _runtime_patches(request: JobRequest, runtime: RuntimeView) -> list[Object]:
     """Return the patches for what must be on the pods, such as HAMi's annotations, volumes and the grace period."""
     annotations = {key: value for key, value in request.annotations.items() if key in hami.ANNOTATIONS}
+    annotations |= _non_empty(**{k8s_names.SHARED_CLAIMS: ",".join(request.shared_claims)})
     spec = _non_empty(**pod_spec_patch(request, runtime))
     if request.grace_seconds is not None:
         spec["terminationGracePeriodSeconds"] = math.ceil(request.grace_seconds)
     pod = _non_empty(metadata=_non_empty(annotations=annotations), spec=spec)
-    if not pod:
-        return []
-    jobs = [{"name": name, "template": {"spec": {"template": pod}}} for name in runtime.trainer_jobs]
-    return [{"manager": _PATCH_MANAGER, "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}}}]
+    return [runtime_patch(_PATCH_MANAGER, runtime.trainer_jobs, pod)] if pod else []
 
 
 def _labels(request: JobRequest) -> dict[str, str]:
@@ -214,6 +272,12 @@ def _annotations(request: JobRequest, parent: ParentSpan | None) -> dict[str, st
         k8s_names.SUSPEND: "true" if request.suspended else None,
         kueue_metadata.MINIMUM: request.min_nodes and str(request.min_nodes),
     }
+    if request.extras.stalls != StallLimits():
+        ours[k8s_names.STALL_LIMITS] = settings.encode(request.extras.stalls)
+    if hooks := build_hooks(request.extras):
+        given_hooks: dict[settings.HookKind, object] = {"command": hooks.command, "webhook": hooks.url}
+        kinds = tuple(kind for kind, each in given_hooks.items() if each)
+        ours[k8s_names.HOOKS] = settings.encode(settings.HookSettings(kinds, hooks.timeout_seconds))
     if parent:
         ours[k8s_names.TRACEPARENT] = f"00-{parent.trace_id}-{parent.span_id}-{parent.sampled:02d}"
         ours[k8s_names.TRACESTATE] = parent.state

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from shunter.client.jobs import main_step
 from shunter.client.kubernetes.finding import JobFinder
 from shunter.client.kubernetes.job_object import UNSEEN, JobObject
-from shunter.client.kubernetes.podlog import PodLog, StepLogs
+from shunter.client.kubernetes.podlog import KeptPodLog, PodLog, StepLogs
 from shunter.client.kubernetes.session import Session
 from shunter.core.explain.job_views import job_events
 from shunter.injob.pod.output import LINES_BETWEEN_SUMMARIES
@@ -54,7 +54,7 @@ class JobViews:
             reading = threading.Thread(target=read, args=(log,), daemon=True)
             reading.start()
             reading.join(_LOG_SECONDS)
-        return found.view(reported[-1], {log.step: log.name for log in logs})
+        return found.view(reported[-1], {log.step: log.name for log in logs if not isinstance(log, KeptPodLog)})
 
     def explain(self, found: JobObject, fresh: bool) -> Explanation:
         """Say why the job is in its state. With `fresh`, ask the operator; a stored answer says how old it is."""

@@ -7,8 +7,10 @@ from their volume claims before they are deleted.
 import base64
 import contextlib
 import os
+from collections.abc import Iterator
 
 from shunter.client.kubernetes.session import Session, explain_refusal
+from shunter.injob import variables
 from shunter.kube.api import requests
 from shunter.kube.api.errors import ApiError
 from shunter.kube.record import KEPT, JobRecord, read_record
@@ -18,13 +20,16 @@ from shunter.manifests.k8s.kinds import SECRET, VOLUME_CLAIM
 from shunter.manifests.k8s.names import CANCEL
 from shunter.manifests.katib.names import KEPT_FROM, claim_name
 from shunter.manifests.parsing.paths import at
-from shunter.model.errors import ConflictError, ForbiddenError, NotFoundError, UnavailableError
+from shunter.model.errors import ConflictError, ForbiddenError, NotFoundError, UnavailableError, did_you_mean
 from shunter.model.workloads import ApiKind, Object
 
 OPERATOR_SECONDS = 30
 """How long the operator has to act on an annotation. A new leader takes over in less."""
 BEFORE_DELETING_SECONDS = 3
 """How long a delete waits for the operator to act on the cancel that comes first."""
+_PRIORITY_CLASS = ApiKind("kueue.x-k8s.io", "v1beta2", "WorkloadPriorityClass", "workloadpriorityclasses", False)
+_HOOKS = dict.fromkeys((variables.ON_END, variables.WEBHOOK), "its hooks")
+CREDENTIALS_PREFIX = "shunter-credentials-"
 OWNING_KINDS = ("Experiment", "TrainJob")
 
 
@@ -32,38 +37,36 @@ def missing_crd_message(kind: ApiKind) -> str:
     return f"the cluster has no {kind.kind}s; `shunter install` prints what it needs"
 
 
-def create(
-    session: Session,
-    kind: ApiKind,
-    manifest: Object,
-    job_spec: Object,
-    if_taken: str,
-    query: requests.Query | None = None,
-) -> Object:
-    """Create a TrainJob or an Experiment, with the credentials in `job_spec` moved to a Secret that it owns.
+@contextlib.contextmanager
+def creating(session: Session, kind: ApiKind, manifest: Object, job_spec: Object) -> Iterator[Object]:
+    """Create a job or an Experiment, with the credentials in `job_spec` moved to a Secret that it owns, and yield it.
 
-    `job_spec` is the TrainJob's spec inside `manifest`, and is changed in place. `if_taken` is the error's message for
-    a name that exists. The owner is made before the Secret, so that a client that dies halfway leaves no Secret behind.
-    That order is safe, since a kubelet waits for a Secret that its pod needs. If the Secret cannot be made, the owner
-    is deleted again.
+    `job_spec` is the TrainJob's spec inside `manifest`, and is changed in place. The owner is made before its Secrets,
+    so that a client that dies halfway leaves none behind. That order is safe, since a kubelet waits for a Secret that
+    its pod needs. If the Secret cannot be made, or the block raises, the owner is deleted again.
     """
     # The name is random, since the Secret of a deleted job of the same name may still be there.
-    name = f"shunter-credentials-{os.urandom(8).hex()}"
+    name = CREDENTIALS_PREFIX + os.urandom(8).hex()
     data = _take_credentials(job_spec, name)
-    if not data:
-        return _post(session, kind, manifest, if_taken, query)
     secret: Object = {"apiVersion": "v1", "kind": SECRET.kind, "metadata": {"name": name}, "data": data}
-    _create_secret(session, secret, {"dryRun": "All"})
-    created = _post(session, kind, manifest, if_taken, query)
-    owner = {key: created["metadata"][key] for key in ("name", "uid")}
-    secret["metadata"]["ownerReferences"] = [{"apiVersion": kind.api_version, "kind": kind.kind} | owner]
+    if data:
+        _create_secret(session, secret, {"dryRun": "All"})
+    owner = reference_to(kind, created := _post(session, kind, manifest))
     try:
-        _create_secret(session, secret, None)
+        if data:
+            _create_secret(session, secret | {"metadata": {"name": name, "ownerReferences": [owner]}}, None)
+        yield created
     except BaseException:
         with contextlib.suppress(ApiError):
             session.api.delete(kind, session.namespace, owner["name"], uid=owner["uid"])
         raise
-    return created
+
+
+def reference_to(kind: ApiKind, owner: Object) -> Object:
+    """Return the owner reference with which an object is deleted together with this one."""
+    return {"apiVersion": kind.api_version, "kind": kind.kind} | {
+        key: owner["metadata"][key] for key in ("name", "uid")
+    }
 
 
 def annotate(
@@ -80,7 +83,8 @@ def annotate(
     The patch carries the uid, so that it cannot reach another object that has taken the name.
     """
     own = manifest["metadata"]
-    change = {"metadata": {"uid": own["uid"], "annotations": annotations}} | (rest or {})
+    rest = rest or {}
+    change = rest | {"metadata": rest.get("metadata", {}) | {"uid": own["uid"], "annotations": annotations}}
     try:
         return session.api.patch(kind, own["namespace"], own["name"], change)
     except ApiError as error:
@@ -89,18 +93,32 @@ def annotate(
         raise explain_refusal(error) from None
 
 
+def check_priority_class(session: Session, name: str) -> None:
+    """Raise if the cluster has no WorkloadPriorityClass of this name. It is taken on trust if they cannot be listed."""
+    classes = session.list_if_allowed(_PRIORITY_CLASS)
+    if classes is not None and name not in (known := [each["metadata"]["name"] for each in classes]):
+        raise NotFoundError(
+            f"there is no WorkloadPriorityClass {name!r}{did_you_mean(name, known)}; give a number instead"
+        )
+
+
 def cancel_annotation(manifest: Object, force: bool) -> dict[str, str | None]:
     """Return the annotation that cancels a job or a study. A cancel that was forced before stays forced."""
     return {CANCEL: "force" if force or annotation_of(manifest, CANCEL) == "force" else "true"}
 
 
-def _post(session: Session, kind: ApiKind, manifest: Object, if_taken: str, query: requests.Query | None) -> Object:
+def _post(session: Session, kind: ApiKind, manifest: Object) -> Object:
     """Create the object, and turn the server's refusal into an error for the user."""
+    name, is_study = manifest["metadata"]["name"], kind.kind == "Experiment"
+    # Strict, or an older CRD would drop in silence what it does not know.
+    query = None if is_study else {"fieldValidation": "Strict"}
     try:
         return session.api.request("POST", requests.path_of(kind, session.namespace), query, manifest)
     except ApiError as error:
         if error.reason == "AlreadyExists":
-            raise ConflictError(if_taken) from None
+            noun, extend = ("study", f"`shunter extend {name}` or ") if is_study else ("job", "")
+            fix = f"choose another name, or run {extend}`shunter delete {name}`"
+            raise ConflictError(f"a {noun} named {name!r} already exists; {fix}") from None
         if error.status == 404 and "namespace" not in str(error):
             raise UnavailableError(missing_crd_message(kind)) from None
         raise explain_refusal(error) from None
@@ -124,7 +142,9 @@ def _create_secret(session: Session, secret: Object, query: requests.Query | Non
     try:
         session.api.request("POST", requests.path_of(SECRET, session.namespace), query, secret)
     except ApiError as error:
-        names = ", ".join(key.partition(".")[2] for key in secret["data"])
+        names = ", ".join(
+            dict.fromkeys(_HOOKS.get(name, name) for _, _, name in (key.partition(".") for key in secret["data"]))
+        )
         raise ApiError(f"cannot keep {names} in a Secret: {error}", error.status, error.reason) from None
 
 

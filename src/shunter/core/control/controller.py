@@ -31,7 +31,7 @@ from shunter.core.placement.cluster import Cluster
 from shunter.core.placement.demand import DemandRecord
 from shunter.core.placement.pods import container_requests
 from shunter.core.placement.requests import Gang, PodSetRequest
-from shunter.model.errors import ConflictError, NotFoundError
+from shunter.model.errors import ConflictError, NotFoundError, priority_is_fixed
 from shunter.model.job import Job
 from shunter.model.queues import Catalog, Defaults
 from shunter.model.resources import Assignment, Node
@@ -279,7 +279,7 @@ class Controller:
         if job == life.job:
             return
         if life.status.state.holds_room:
-            raise ConflictError(f"job {job.name!r} has started, so its priority stays; suspend it first to change it")
+            raise priority_is_fixed(job.name)
         if life.status.reservation and job.priority < life.job.priority:
             life.unreserve("its priority was lowered", now)
         self._manager.update(life.job, life.status, is_pending=False)

@@ -27,7 +27,11 @@ _NAME_SECONDS = 60
 _RENDEZVOUS = "PET_RDZV_ENDPOINT"
 _MPI_HOSTFILE = "OMPI_MCA_orte_default_hostfile"
 _MPI_RANK = "OMPI_COMM_WORLD_RANK"
-_FOR_EVERY_RANK = (variables.JOB, variables.ATTEMPT, variables.STEP, variables.TRACEPARENT, variables.TRACESTATE)
+_FOR_EVERY_RANK = (
+    *(variables.JOB, variables.ATTEMPT, variables.STEP, variables.TRACEPARENT, variables.TRACESTATE),
+    *(variables.CHECKPOINT_DIR, variables.AFTER_DIRS),
+)
+_TIMED_OUT = 124
 
 
 def main(folder: str, command: list[str]) -> int:
@@ -37,6 +41,10 @@ def main(folder: str, command: list[str]) -> int:
         launcher = _Launcher(folder, json.load(file))
     try:
         return launcher.run(command)
+    except SystemExit as ending:
+        if isinstance(ending.code, str):
+            _write_termination_message(ending.code)
+        raise
     finally:
         launcher.exporter.finish()
 
@@ -59,6 +67,9 @@ class _Launcher:
     def run(self, command: list[str]) -> int:
         """Run the command, or the shipped function, for each of the pod's ranks, and return the exit code."""
         spec, is_rank = self._spec, _MPI_RANK in os.environ
+        if hook := os.environ.get(variables.HOOK):
+            return self._call_hook(hook)
+        self._enter_project()
         if _MPI_HOSTFILE in os.environ and not is_rank and not spec["own_launcher"]:
             return self._run_processes(*self._mpirun_command(command)).exit_code
         environ, python = self._base_environ(), sys.executable
@@ -71,6 +82,10 @@ class _Launcher:
         if spec["function"]:
             command = [python, _START_SCRIPT]
             environ[variables.FUNCTION_FILE] = os.path.join(self._folder, FUNCTION_FILE)
+        if spec["gpus"] and spec["idle_seconds"]:
+            from shunter.injob.pod import cards
+
+            cards.watch_in_thread(self._journal, spec["idle_seconds"])
         if _RENDEZVOUS in environ:
             # In an elastic job ranks are given out as nodes come and go, which only torchrun can do.
             torchrun = [] if spec["own_launcher"] else [python, "-m", "torch.distributed.run", "--no-python"]
@@ -92,6 +107,31 @@ class _Launcher:
         environments = [environ | ranks.with_overrides(environ, own, self._explicit) for own in per_process]
         return self._run_processes(command, environments).exit_code
 
+    def _enter_project(self) -> None:
+        """Unpack the job's snapshot if it has one, and change to its working directory if it names one."""
+        if snapshot := self._spec["snapshot"]:
+            from shunter.injob.pod import project
+
+            project.unpack(snapshot["digest"], snapshot["covered"])
+        if directory := self._spec["directory"]:
+            try:
+                os.makedirs(directory, exist_ok=True)
+                os.chdir(directory)
+            except OSError as error:
+                raise SystemExit(f"shunter: cannot work in {directory}: {error.strerror}") from None
+            os.environ["PWD"] = directory
+
+    def _call_hook(self, kind: str) -> int:
+        """Post the job's end to its webhook, or run its command for that, and return the exit code."""
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(_TIMED_OUT))
+        signal.setitimer(signal.ITIMER_REAL, self._spec["hook_seconds"])
+        if kind == "webhook":
+            from shunter.injob.pod import post
+
+            return post.main(os.environ[variables.WEBHOOK], os.environ[variables.EVENT])
+        self._enter_project()
+        return self._run_processes(json.loads(os.environ[variables.ON_END]), [self._base_environ()]).exit_code
+
     def _run_processes(self, command: list[str], environments: list[dict[str, str]]) -> Processes:
         """Run the command once in each environment, wait for all of them to end, and return their outcome.
 
@@ -110,7 +150,10 @@ class _Launcher:
     def _base_environ(self) -> dict[str, str]:
         """Return the variables that all of the pod's processes get."""
         environ = {name: value for name, value in os.environ.items() if not name.startswith(variables.PARCEL)}
-        search_path = [os.path.join(self._folder, "lib"), *filter(None, [environ.get("PYTHONPATH")])]
+        for name in (variables.WEBHOOK, variables.ON_END, variables.HOOK):
+            environ.pop(name, None)
+        own = self._spec["snapshot"]["python_path"] if self._spec["snapshot"] else []
+        search_path = [os.path.join(self._folder, "lib"), *own, *filter(None, [environ.get("PYTHONPATH")])]
         journals = dict.fromkeys((variables.REPORTS_FILE, variables.SPANS_FILE), self._journal_path)
         hook = startup.with_hook({"PYTHONPATH": os.pathsep.join(search_path)})
         return {"PYTHONUNBUFFERED": "1"} | environ | journals | hook

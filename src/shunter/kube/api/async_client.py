@@ -78,9 +78,14 @@ class Api(Verbs):
                 for line in reader.lines(chunk):
                     yield reader.event(line)
 
-    def stream(self, path: str, query: Query, silence_seconds: float) -> AsyncGenerator[bytes, None]:
-        """Yield the bytes of a GET's answer as they come. A longer silence counts as a broken connection."""
-        return self._chunks(requests.request("GET", path, query), silence_seconds)
+    def stream(
+        self, path: str, query: Query, silence_seconds: float, *, once: bool = False
+    ) -> AsyncGenerator[bytes, None]:
+        """Yield the bytes of a GET's answer as they come. A longer silence counts as a broken connection.
+
+        With `once`, a request that fails is not made again.
+        """
+        return self._chunks(requests.request("GET", path, query)._replace(repeatable=not once), silence_seconds)
 
     async def _chunks(self, call: Call, silence_seconds: float) -> AsyncGenerator[bytes, None]:
         """Make the request, and yield its answer's bytes as they come."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import closing
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
@@ -13,6 +13,7 @@ from shunter.kube.api.kubeconfig import Access, find_access
 from shunter.kube.api.requests import Call, Query
 from shunter.kube.api.retries import PATIENCE_SECONDS, Retries
 from shunter.kube.api.verbs import Verbs
+from shunter.manifests.k8s.kinds import POD
 from shunter.model.workloads import ApiKind, Object
 
 try:
@@ -86,6 +87,8 @@ class BlockingApi:
     get = _blocking(Verbs.get)
     list = _blocking(Verbs.list)
     list_with_version = _blocking(Verbs.list_with_version)
+    list_metadata = _blocking(Verbs.list_metadata)
+    send = _blocking(Verbs.send)
     replace = _blocking(Verbs.replace)
     patch = _blocking(Verbs.patch)
     delete = _blocking(Verbs.delete)
@@ -120,6 +123,21 @@ class BlockingApi:
     ) -> Generator[bytes, None, None]:
         """Yield the bytes of a GET's answer as they come. It may be silent for any time, as a pod's log is."""
         return self._chunks(requests.request("GET", path, query), None, hangup)
+
+    def execute(self, namespace: str, pod: str, command: Sequence[str], given: bytes) -> Generator[bytes, None, None]:
+        """Run a command in a pod's only container, with `given` as its input, and yield its output as it comes.
+
+        The command is not told where its input ends. If it fails, this raises with what it wrote to stderr.
+        """
+        from shunter.kube.api import channels
+
+        path = requests.path_of(POD, namespace, pod, "exec")
+        call = requests.request("GET", path, {"command": command, "stdin": True, "stdout": True, "stderr": True})
+        with closing(self._open(call._replace(extra_headers=channels.upgrade_headers()), self._timeout)) as response:
+            try:
+                yield from channels.exchange(response.extensions["network_stream"], given)
+            except _BROKEN as error:
+                raise no_answer(self.server, error) from None
 
     def get_with_headers(self, path: str, query: Query, headers: dict[str, str]) -> Object:
         """Return the answer to a GET that carries these extra headers."""

@@ -43,10 +43,16 @@ class Call(NamedTuple):
     repeatable: bool = True
     """Whether making it twice can do no more than making it once."""
     extra_headers: tuple[tuple[str, str], ...] = ()
+    accept: str = "application/json, */*"
+
+    def metadata_only(self, is_list: bool = False) -> "Call":
+        """Return the request, asking that its answer hold only the metadata of each object."""
+        kind = "PartialObjectMetadataList" if is_list else "PartialObjectMetadata"
+        return self._replace(accept=f"application/json;as={kind};g=meta.k8s.io;v=v1, application/json")
 
     def headers(self, access: Access) -> list[tuple[str, str]]:
         """Return all the request's headers, with the current credentials."""
-        headers = [("Accept", "application/json, */*"), ("User-Agent", f"{NAME}/{__version__}"), *access.headers]
+        headers = [("Accept", self.accept), ("User-Agent", f"{NAME}/{__version__}"), *access.headers]
         if self.body is not None:
             headers.append(("Content-Type", self.content_type))
         if access.credentials.authorization:

@@ -63,6 +63,12 @@ class Verbs:
             if not (token := page["metadata"].get("continue")):
                 return items, page["metadata"].get("resourceVersion", "")
 
+    async def list_metadata(self, kind: ApiKind, namespace: str = "", *, selector: str) -> builtins.list[Object]:
+        """Return the objects that match, with only their metadata."""
+        return requests.items_of(
+            kind, await self._send(requests.page(kind, namespace, selector, "", None).metadata_only(True))
+        )
+
     async def create(self, kind: ApiKind, body: Object) -> Object:
         """Create the object, in the client's namespace unless it names one, and return it.
 
@@ -130,6 +136,10 @@ class Verbs:
         """Return the kind with its plural and scope, or None if the server does not serve it in that version."""
         resources = await self.look_up(requests.group_path(name.group, name.version))
         return requests.kind_among(resources or {}, name)
+
+    async def send(self, call: Call) -> Object:
+        """Make a request that is already built, and return its answer."""
+        return await self._send(call)
 
     async def request(self, method: str, path: str, query: Query | None = None, body: Any = None) -> Object:
         """Make any request, and return its answer. `path` must be quoted already, as `path_of` quotes it."""

@@ -104,8 +104,12 @@ def _check_metadata_update(old: Object, new: Object, frameworks: Sequence[Framew
 
 
 def check_priority_class(old: Object, new: Object) -> list[str]:
-    """Return why the write is refused, if it takes a job's priority class away, which could raise its priority."""
-    if label_of(old, names.PRIORITY_CLASS) and not label_of(new, names.PRIORITY_CLASS):
+    """Return why the write is refused, if it takes a job's priority class away, which could raise its priority.
+
+    A number may take the class's place, since that is held to the limit on numbers.
+    """
+    is_replaced = label_of(new, names.PRIORITY_CLASS) or annotation_of(new, names.PRIORITY)
+    if label_of(old, names.PRIORITY_CLASS) and not is_replaced:
         return [f"metadata.labels[{names.PRIORITY_CLASS}]: cannot be removed; name another class"]
     return []
 

@@ -73,7 +73,9 @@ def read_pod_set(
     if topology := read_topology(metadata["annotations"], replicas, slice_size):
         constraints = replace(constraints, topology=topology)
     # A topology request is kept by pinning the pods, and a node that lacks the devices then has the job planned anew.
-    unmodelled = _unmodelled_constraint(body) or ("its claims" if constraints.claims and not topology else "")
+    unmodelled = _unmodelled_constraint(body, annotations) or (
+        "its claims" if constraints.claims and not topology else ""
+    )
     if unmodelled and topology and topology.levels:
         metadata["annotations"].warn(
             f"because of {unmodelled}, kube-scheduler chooses the nodes, so the topology may not hold"
@@ -183,7 +185,7 @@ def _read_requirement(expression: Field, key: str) -> Requirement:
     return Requirement(key, operator.choice("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"), values)
 
 
-def _unmodelled_constraint(spec: Object) -> str:
+def _unmodelled_constraint(spec: Object, annotations: dict[str, str]) -> str:
     """Name the first thing in the spec that bears on the choice of node and that placement does not model, or ""."""
     for key in ("topologySpreadConstraints", "schedulingGroup", "workloadRef"):
         if spec.get(key):
@@ -192,8 +194,11 @@ def _unmodelled_constraint(spec: Object) -> str:
         return "schedulerName"
     if any(gate.get("name") != names.GATE for gate in mappings(spec.get("schedulingGates"))):
         return "schedulingGates"
-    if any(volume.get("persistentVolumeClaim") or volume.get("ephemeral") for volume in mappings(spec.get("volumes"))):
-        return "a volume claim"
+    shared = annotations.get(names.SHARED_CLAIMS, "").split(",")
+    for volume in mappings(spec.get("volumes")):
+        claims = mappings([volume.get("persistentVolumeClaim")])
+        if volume.get("ephemeral") or any(claim.get("claimName") not in shared for claim in claims):
+            return "a volume claim"
     for affinity in mappings([spec.get("affinity")]):
         if affinity.get("podAffinity") or affinity.get("podAntiAffinity"):
             return "affinity to other pods"

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from shunter.core.tuning.progress import EXHAUSTED, GOAL_REACHED, MAX_TRIALS_REACHED, TOO_MANY_FAILURES, Progress
 from shunter.manifests.k8s.conditions import conditions_in, true_conditions
+from shunter.manifests.k8s.settings import references_of
 from shunter.manifests.k8s.times import format_time
 from shunter.manifests.katib import names, statuses
 from shunter.manifests.katib.statuses import Condition
@@ -102,7 +103,7 @@ def read_study_status(manifest: Object) -> StudyStatus:
             reason = next((ours for ours, each in _REASONS.items() if each == theirs), theirs)
             ended = statuses.time_at(manifest, "status", "completionTime") or created
             return StudyStatus(created, end=StudyEnd(state, reason, str(holding[name].get("message") or ""), ended))
-    return StudyStatus(created)
+    return StudyStatus(created, awaited=tuple(each.prerequisite for each in references_of(manifest)))
 
 
 def listed_view(manifest: Object, study: Study) -> StudyView:

@@ -5,7 +5,7 @@ the two coroutines for one job at a time, `commit` and then `carry_out`, and aga
 them go by how things stand, never by what has just happened, so any may be called again at any time.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Awaitable, Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -63,6 +63,8 @@ class TrackedJob:
     """What keeps a starting job's pods from running, as the adapter sets it for `why`."""
     hold_reasons: list[Reason] = field(default_factory=list)
     """What its Workload adds to `why` while it holds only quota, such as the messages of its checks."""
+    deleted_pods: dict[str, Object] = field(default_factory=dict)
+    """By step, the last state of a pod that was deleted in this attempt. Its end may not have been observed."""
     workload_name: str = ""
     source: Object | None = None
     """The manifest that `workload` was read from."""
@@ -119,6 +121,8 @@ class OperatorContext(NamedTuple):
     lost_nodes: Container[str]
     recorder: EventRecorder
     metrics: Metrics
+    keep_log: Callable[[Object], Awaitable[None]]
+    """It is awaited before a pod is deleted, so that the end of its log is kept."""
 
 
 class JobAdapter(Protocol):

@@ -54,6 +54,7 @@ class Memo(Struct, omit_defaults=True, rename="camel"):
     """The generation at which the suspend flag was set for the queue's sake, as Kueue's users set it."""
     replaced: int = 0
     """How many failed pods of an elastic job have been made again."""
+    hooks_called: bool = False
     kept: list[str] = []
     """The objects made for the job that outlive its attempts, each as KIND/NAME."""
 

@@ -37,6 +37,7 @@ from shunter.operator.jobs import integrations
 from shunter.operator.jobs.integrations.owners import JobIndex
 from shunter.operator.jobs.interface import JobAdapter, JobKey, OperatorContext
 from shunter.operator.jobs.training.adapter import training_adapters
+from shunter.operator.jobs.training.log_keeper import LogKeeper
 from shunter.operator.kueue.catalog import QueueObjects
 from shunter.operator.kueue.placeholders import Autoscaler
 from shunter.operator.kueue.status import QueueStatuses
@@ -48,6 +49,7 @@ from shunter.operator.leader.dry_runs import DryRuns
 from shunter.operator.leader.nodes import NodeInventory
 from shunter.operator.leader.pod_defaults import PodDefaults
 from shunter.operator.leader.pod_usage import PodUsage
+from shunter.operator.leader.prerequisites import PrerequisiteWatch
 from shunter.operator.leader.reconciler import JobReconciler
 from shunter.operator.leader.tracing import PodSpans, SpanSender
 from shunter.operator.leader.tracker import JobTracker, TrackerHooks
@@ -99,6 +101,7 @@ class Leader:
             self._inventory.lost,
             self._recorder,
             metrics,
+            lambda pod: self._logs.keep(pod),
         )
         self._default_queue = DefaultQueueWebhook(context)
         self._dry_runs = DryRuns(
@@ -118,6 +121,8 @@ class Leader:
         )
         pod_usage = PodUsage(context, self._nodes)
         self._tracker = tracker = JobTracker(context, pod_usage, hooks)
+        self._logs = LogKeeper(api, self._recorder, tracker.jobs_of, tracker.scheduler.apply)
+        self._prerequisites = PrerequisiteWatch(api, tracker)
 
         self._autoscaler = Autoscaler(context, self._nodes, self._on_settings)
         self._workloads = WorkloadWriter(context, tracker, lambda: self._configured.defaults.autoscaler)
@@ -135,6 +140,7 @@ class Leader:
             self._studies = StudyController(
                 context,
                 tracker,
+                self._prerequisites,
                 self._upstream,
                 self._upstream_for,
                 self._recorder,
@@ -166,6 +172,7 @@ class Leader:
             nodes = tuple(self._nodes.values())
             self._tracker.scheduler.start(nodes, self._configuration(), self._statuses.remembered())
             self._tracker.recover()
+            self._logs.watch(self._pods)
             self._started = True
             _log.info("scheduling, with %d jobs and %d nodes", len(self._tracker.jobs), len(self._nodes))
             on_started()
@@ -177,6 +184,7 @@ class Leader:
             tasks.create_task(self._work.run())
             tasks.create_task(self._workloads.run())
             tasks.create_task(self._default_queue.run())
+            tasks.create_task(self._prerequisites.run())
             if self._studies:
                 tasks.create_task(self._studies.run())
             await self._housekeeping_loop()
@@ -184,6 +192,7 @@ class Leader:
     async def finish(self) -> None:
         """Stop deciding, and give what has been decided a moment to be written."""
         self._tracker.close()
+        self._logs.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_WRITES_SECONDS if self._started else 0):
                 await self._work.drained()

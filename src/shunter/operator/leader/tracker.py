@@ -22,10 +22,11 @@ from shunter.kube.pods.cache import owners_of
 from shunter.kube.record import FORMAT, JobRecord, NewerRecordError, annotations_of, read_record
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import POD
-from shunter.model.errors import ShunterError
+from shunter.manifests.k8s.settings import references_of
+from shunter.model.errors import InvalidInputError, ShunterError
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus
-from shunter.model.transitions import Intent
+from shunter.model.transitions import Intent, Prerequisite
 from shunter.model.views import Reason
 from shunter.model.workloads import Object, Workload
 from shunter.operator.jobs.interface import JobAdapter, JobKey, OperatorContext, TrackedJob, places_on_lost_nodes
@@ -307,9 +308,10 @@ class JobTracker:
         tracked = TrackedJob(key, manifest, workload, record, JobStatus(), memo=memo, source=manifest)
         held = self._user_wants_suspended(tracked) or names.CANCEL in annotations_of(manifest)
         paused = on is None and self._inherits_pause(tracked)
+        after = self._prerequisites(key, manifest)
         self._track(tracked)
         try:
-            self.scheduler.apply(events.Submit(job, held or paused) if on is None else events.Adopt(job, on))
+            self.scheduler.apply(events.Submit(job, held or paused, after) if on is None else events.Adopt(job, on))
         except ShunterError:
             del self.jobs[key], self._by_uid[job.uid]
             raise
@@ -318,6 +320,13 @@ class JobTracker:
         if held:
             memo.suspended = True
             self._apply_requests(key)
+
+    def _prerequisites(self, key: JobKey, manifest: Object) -> tuple[Prerequisite, ...]:
+        """Return what a new job is to run after. Raise for a job of another namespace, whose end it must not learn."""
+        after = tuple(each.prerequisite for each in references_of(manifest))
+        if any((other := self._by_uid.get(each.uid)) and other.key.namespace != key.namespace for each in after):
+            raise InvalidInputError(f"{names.AFTER} must name jobs of its own namespace")
+        return after
 
     def _apply_requests(self, key: JobKey) -> None:
         """Pass on to the core what the object now asks for: to be cancelled, suspended, amended or resumed."""
@@ -387,6 +396,7 @@ class JobTracker:
             else:
                 tracked.claimed.clear()
                 tracked.waiting_reasons.clear()
+                tracked.deleted_pods.clear()
             self.pod_usage.claim(tracked.job.uid, frozenset(tracked.claimed.values()))
         reports.sort(key=lambda report: report.at if isinstance(report, events.StepReport) else 0)
         if news := (*reports, *gone, *self.pod_usage.room_changes()):
@@ -403,6 +413,9 @@ class JobTracker:
     def _pod_changed(self, old: Object | None, new: Object | None) -> None:
         """Have the next sync count this pod's room again, and wake its jobs."""
         self.pod_usage.mark_changed((new or old or {})["metadata"]["uid"])
+        if old and new is None and (step := annotations_of(old).get(names.STEP)):
+            for tracked in self.jobs_of(old):
+                tracked.deleted_pods[step] = old
         self.wake_owners(old, new)
         self.sync_soon()
 

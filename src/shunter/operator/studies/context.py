@@ -6,7 +6,9 @@ from typing import NamedTuple
 from shunter.kube.api.async_client import Api
 from shunter.kube.informer import Watch
 from shunter.model.views import Span
+from shunter.model.workloads import Object, Workload
 from shunter.operator.event_recorder import EventRecorder
+from shunter.operator.leader.prerequisites import PrerequisiteWatch
 from shunter.operator.studies.job_kinds import JobKinds
 from shunter.operator.studies.trial.pods import TrialPodIndex
 from shunter.telemetry.study_metrics import StudyMetrics
@@ -29,3 +31,6 @@ class StudyContext(NamedTuple):
     """Queues a reconcile of the Trial with this uid."""
     register_trial: Callable[[str, str, tuple[str, str]], None]
     """Registers a Trial that has work left, given its uid, its name and its Experiment's key."""
+    prerequisites: PrerequisiteWatch
+    read_train_job: Callable[[Object], Workload]
+    """Reads a TrainJob with the runtime that it names, or raises a ShunterError."""

@@ -28,12 +28,15 @@ from shunter.manifests.katib.names import EXPERIMENT, TRIAL
 from shunter.manifests.katib.study import read_stored_study
 from shunter.manifests.parsing.paths import at
 from shunter.model.errors import ShunterError
+from shunter.model.job import TRAIN_JOB
 from shunter.model.state import JobState
 from shunter.model.studies.trials import TrialState
 from shunter.model.views import Reason, Span
 from shunter.model.workloads import ApiKind, Object
 from shunter.operator.event_recorder import EventRecorder
 from shunter.operator.jobs.interface import JobAdapter, OperatorContext
+from shunter.operator.jobs.memo import Memo
+from shunter.operator.leader.prerequisites import PrerequisiteWatch
 from shunter.operator.leader.tracker import JobTracker
 from shunter.operator.logging import log_context
 from shunter.operator.studies import validation
@@ -61,6 +64,7 @@ class StudyController:
         self,
         operator: OperatorContext,
         tracker: JobTracker,
+        prerequisites: PrerequisiteWatch,
         upstream: UpstreamControllers,
         upstream_for: Callable[[JobAdapter, Object], str | None],
         recorder: EventRecorder,
@@ -92,6 +96,8 @@ class StudyController:
             self._studies.add,
             self._trials.add,
             self._register_trial,
+            prerequisites,
+            lambda job: tracker.adapters[TRAIN_JOB].read(job, Memo()),
         )
 
     async def run(self) -> None:
@@ -193,7 +199,7 @@ class StudyController:
         stored = await validation.fetch_trials(self._api, manifest, read_stored_study(manifest))
         if not (stored and memo.digest):
             template = await validation.fetch_template(self._api, manifest)
-            memo = ExperimentMemo(validation.digest_of(manifest), template, memo.next_number)
+            memo = ExperimentMemo(validation.digest_of(manifest), template, memo.next_number, memo.hooks_called)
         experiment = validation.read(manifest, memo.template)
         validation.check_prerequisites(experiment.study, self._operator.options)
         kind = await self._context.kinds.find(experiment.template.api_version, experiment.template.kind)

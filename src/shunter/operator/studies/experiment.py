@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from shunter.core.tuning.events import Declared, Edited
+from shunter.core.tuning.events import Declared, Edited, PrerequisiteEnded
 from shunter.core.tuning.progress import MAX_TRIALS_REACHED, DesiredState, Progress
 from shunter.core.tuning.settings import hands_over_checkpoints
 from shunter.kube.api.async_client import Api
@@ -13,6 +13,7 @@ from shunter.kube.api.errors import OUTCOME_UNKNOWN, ApiError
 from shunter.kube.record import annotations_of
 from shunter.manifests.k8s import names as k8s_names
 from shunter.manifests.k8s.kinds import VOLUME_CLAIM
+from shunter.manifests.k8s.settings import hooks_of
 from shunter.manifests.katib import names
 from shunter.manifests.katib.experiment import Experiment
 from shunter.manifests.katib.experiment_status import (
@@ -23,12 +24,14 @@ from shunter.manifests.katib.experiment_status import (
 )
 from shunter.manifests.katib.template import render
 from shunter.manifests.katib.trials import trial_object
-from shunter.model.errors import InvalidInputError
+from shunter.model.errors import InvalidInputError, ShunterError
 from shunter.model.state import JobState
 from shunter.model.studies.study import Study
 from shunter.model.studies.trials import Trial, TrialState
 from shunter.model.views import Reason
 from shunter.model.workloads import Object
+from shunter.operator import hooks
+from shunter.operator.leader.prerequisites import POLL_SECONDS
 from shunter.operator.studies import validation
 from shunter.operator.studies.context import StudyContext
 from shunter.operator.studies.job_kinds import JobKind, StalledError
@@ -138,6 +141,8 @@ class ExperimentReconciler:
         was, self.manifest = self._trial_inputs(), manifest
         self._collect_ended_trials()
         self._apply_manifest(time.time())
+        async for prerequisite, state in self._context.prerequisites.ends(manifest, self.progress.status.awaited):
+            self.progress.handle(PrerequisiteEnded(prerequisite, state), time.time())
         stall = self._spec_error
         try:
             if not stall:
@@ -149,7 +154,24 @@ class ExperimentReconciler:
                 for each in self.trials.values():
                     each.wake()
         pause = await self._write_status(stall or next((t.stall for t in self.trials.values() if t.stall), None))
+        if self.progress.status.awaited and not self.progress.status.end:
+            return POLL_SECONDS
         return pause or (RETRY_SECONDS if stall and not self._spec_error else None)
+
+    async def _call_hooks(self) -> bool:
+        """Make the pods of the ended study's hooks, unless that has been done. Return whether it is done with."""
+        if self._memo.hooks_called or not hooks_of(self.manifest).kinds or self.template.kind != "TrainJob":
+            return True
+        context, study = self._context, self.progress.study
+        try:
+            metadata = {"name": study.name, "namespace": study.namespace}
+            workload = context.read_train_job(self.template.spec | {"metadata": metadata})
+        except ShunterError as error:
+            self._emit_event("HookNotCalled", f"cannot make the pods of its hooks: {error}", warning=True)
+            return True
+        is_done = await hooks.call_hooks(context.api, context.recorder, self.manifest, workload, self.progress.view())
+        self._memo = replace(self._memo, hooks_called=is_done)
+        return is_done
 
     def _collect_ended_trials(self) -> None:
         """Drop the trials that are done or deleted, and emit an Event for each of the first few that failed."""
@@ -251,7 +273,8 @@ class ExperimentReconciler:
         end = progress.status.end
         if end and any(t.trial.state.finished and not t.store.trial.state.finished for t in self.trials.values()):
             return None  # Whoever sees the end may read the Trials next.
-        is_settled = bool(end) and not (self.trials or self._uncreated)
+        is_over = bool(end) and not (self.trials or self._uncreated)
+        is_settled = is_over and await self._call_hooks()
         urgent = is_settled or own_state != self._stored or stall != self._stall or (end and not progress.unfinished)
         if not urgent and (left := self._status_at + _STATUS_SECONDS - time.monotonic()) > 0:
             return left
@@ -273,7 +296,7 @@ class ExperimentReconciler:
         elif self._announced_end and not end:
             self._emit_event("Extended", "it has room for more trials, and goes on")
         self._stored, self._stall, self._announced_end, self.settled = own_state, stall, end, is_settled
-        return None
+        return hooks.RETRY_SECONDS if is_over and not is_settled else None
 
     def _trial_inputs(self) -> object:
         """Return the study's state that its trials act on, so that a change of it can wake them."""

@@ -23,6 +23,7 @@ class ExperimentMemo(Struct, frozen=True, omit_defaults=True):
     template: str | None = None
     """The text that the trial template's ConfigMap had when the Experiment began."""
     next_number: int = 0
+    hooks_called: bool = False
     settled: int = 0
     """The Experiment's generation, once nothing of it is left to do."""
 

@@ -45,6 +45,7 @@ from shunter.operator.priorities import PriorityLimit
 from shunter.operator.webhooks import experiments
 from shunter.operator.webhooks.experiments import NewExperiments, Reader
 from shunter.operator.webhooks.reviews import Request, Verdict
+from shunter.operator.webhooks.snapshots import check_snapshot_cap
 
 _TRAIN_JOB = trainjob.TRAIN_JOB_KIND.api
 _FIELD = f"metadata.annotations[{RECORD}]"
@@ -68,6 +69,8 @@ class Admission:
         self._api, self._frameworks, self._upstream = api, scope.frameworks, upstream
         self._training = {each.framework for each in scope.training}
         self._queued = {each.framework for each in scope.queued}
+        self._snapshot_cap = options.snapshot_cap
+        self._snapshot_users = [kind for kind in (_TRAIN_JOB, EXPERIMENT) if options.handles(kind.kind)]
 
     async def mutate(self, request: Request) -> Verdict:
         """Protect a job's record, hold a new queued job until it is admitted, and normalize an Experiment."""
@@ -108,11 +111,15 @@ class Admission:
         return owner is not None and owner["metadata"]["uid"] == reference["uid"] and not label_of(owner, QUEUE)
 
     async def validate(self, request: Request) -> Verdict:
-        """Return the verdict on a write: a refusal if it is invalid, or if its priority number is over the limit.
+        """Return the verdict on a write: a refusal if it is invalid, or its snapshot or priority is over a limit.
 
-        The operator applies the same limit to whatever gets past this.
+        The operator applies the limit on priorities to whatever gets past this.
         """
         verdict, number = await self._check_object(request), _priority_number(request.new)
+        users, cap = self._snapshot_users, self._snapshot_cap
+        is_new = request.old is None and not verdict.refusal
+        if is_new and (excess := await check_snapshot_cap(self._api, users, request.new, request.namespace, cap)):
+            return _refusal(excess)
         if verdict.refusal or number is None or (request.old and number == _priority_number(request.old)):
             return verdict
         is_job = request.framework in self._training or request.framework in self._queued

@@ -14,6 +14,7 @@ __all__ = [
     "ActiveDeadlineSeconds",
     "After",
     "Annotations",
+    "CheckpointClaim",
     "ContainerPatch",
     "GracePeriodSeconds",
     "HookTimeout",
@@ -32,6 +33,7 @@ __all__ = [
     "ProcsPerNode",
     "Queue",
     "ReplicatedJobPatch",
+    "Requirements",
     "Retries",
     "RuntimePatch",
     "SecretEnv",
@@ -240,6 +242,24 @@ class Volumes(_Option):
     volumes: list[str]
 
     _path = "spec.volumes"
+
+
+@dataclass
+class CheckpointClaim(_Option):
+    """On Kubernetes, keep checkpoints and the snapshot on this volume claim, or with `"none"` on no claim."""
+
+    name: str
+
+    _path = "spec.checkpointClaim"
+
+
+@dataclass
+class Requirements(_Option):
+    """Install the packages that this requirements file or pyproject.toml lists, or with `"none"` nothing."""
+
+    path: str
+
+    _path = "spec.requirements"
 
 
 @dataclass

@@ -10,23 +10,29 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
+from shunter.client.jobs import RuntimeView
 from shunter.client.kubernetes import writes
-from shunter.client.kubernetes.runtimes import resolve_runtime
+from shunter.client.kubernetes.hooks import hook_views, wait_for_hooks
+from shunter.client.kubernetes.job_files import before_deleting
+from shunter.client.kubernetes.job_object import JobObject, checkpoint_claim_of
 from shunter.client.kubernetes.session import Session
 from shunter.client.kubernetes.studies.watch import StudyWatch, require_same_experiment, with_unseen_note
+from shunter.client.kubernetes.trainjob import train_job_in
 from shunter.client.kubernetes.writes import (
     BEFORE_DELETING_SECONDS,
     OPERATOR_SECONDS,
     cancel_annotation,
     missing_crd_message,
 )
-from shunter.client.request import warn_of_unread_input
+from shunter.client.request import NONE, JobRequest
 from shunter.client.studies import Studies, StudyRequest
 from shunter.client.traces import ParentSpan, inherited_parent
 from shunter.core.tuning.checks import check_study
 from shunter.core.tuning.progress import BROKEN
+from shunter.core.tuning.settings import hands_over_checkpoints
 from shunter.kube.api import requests
 from shunter.kube.api.errors import ApiError
+from shunter.kube.record import read_record
 from shunter.manifests.integrations.common import annotation_of
 from shunter.manifests.k8s.names import ASKED, CANCEL, SUSPEND
 from shunter.manifests.katib.experiment_status import (
@@ -36,12 +42,15 @@ from shunter.manifests.katib.experiment_status import (
     read_study_status,
     read_study_summary,
 )
-from shunter.manifests.katib.names import EXPERIMENT
+from shunter.manifests.katib.names import EXPERIMENT, EXPERIMENT_LABEL
 from shunter.manifests.katib.study import COUNTS, read_stored_study
+from shunter.manifests.kubeflow.trainjob.names import TRAIN_JOB
 from shunter.model.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError, no_such_study
 from shunter.model.job import check_name
 from shunter.model.studies.views import StudyView
+from shunter.model.views import HookView
 from shunter.model.workloads import Object
+from shunter.operator.studies.statuses import read_memo
 
 
 class ClusterStudies(Studies):
@@ -50,19 +59,25 @@ class ClusterStudies(Studies):
 
     def start(self, request: StudyRequest, parent: ParentSpan | None) -> StudyView:
         from shunter.client.kubernetes.studies.experiment import build_experiment
+        from shunter.client.kubernetes.submitting import submit
 
-        session = self._session
-        job, runtime = resolve_runtime(session, request.job)
-        request = dataclasses.replace(request, job=job)
-        manifest = build_experiment(request, runtime, session.namespace, parent or inherited_parent(), session.notify)
-        name = manifest["metadata"]["name"]
-        fix = f"choose another name, or run `shunter extend {name}` or `shunter delete {name}`"
-        job_spec = manifest["spec"]["trialTemplate"]["trialSpec"]["spec"]
-        created = writes.create(
-            session, EXPERIMENT, manifest, job_spec, f"a study named {name!r} already exists; {fix}"
-        )
-        warn_of_unread_input(job, session.notify)
+        session, job = self._session, request.job
+        if hands_over_checkpoints(request.algorithm):
+            if job.checkpoint_claim not in (None, NONE):
+                raise InvalidInputError("pbt keeps its checkpoints on a claim of its own; leave --checkpoint-claim out")
+            job = dataclasses.replace(job, checkpoint_claim=NONE)
+
+        def build(prepared: JobRequest, runtime: RuntimeView) -> Object:
+            asked = dataclasses.replace(request, job=prepared)
+            return build_experiment(asked, runtime, session.namespace, parent or inherited_parent(), session.notify)
+
+        created = submit(session, EXPERIMENT, job, build)
         return listed_view(created, read_stored_study(created))
+
+    def hooks(self, name: str) -> list[HookView]:
+        """Return the hooks that the study calls at its end, with the outcome of each."""
+        experiment = self._find(name)
+        return hook_views(self._session, experiment, read_memo(experiment).hooks_called)
 
     def search(self, *, everywhere: bool = False) -> list[StudyView]:
         try:
@@ -135,8 +150,18 @@ class ClusterStudies(Studies):
             if read_study_summary(experiment) and not listed_view(experiment, read_stored_study(experiment)).settled:
                 self._patch(experiment, cancel_annotation(experiment, force))
                 self._wait_for_operator(experiment, "cancelled", _has_stopped, BEFORE_DELETING_SECONDS)
-        own = experiment["metadata"]
-        self._session.api.delete(EXPERIMENT, own["namespace"], own["name"], uid=own["uid"])
+                experiment = require_same_experiment(experiment, self._find(name))
+        session, own = self._session, experiment["metadata"]
+        if read_study_status(experiment).end and not force:
+            wait_for_hooks(session, experiment, read_memo(experiment).hooks_called)
+        has_claim = checkpoint_claim_of(train_job_in(experiment))
+        trials = (
+            session.api.list(TRAIN_JOB, session.namespace, selector=f"{EXPERIMENT_LABEL}={name}") if has_claim else []
+        )
+        before_deleting(
+            session, [experiment], [JobObject.read(TRAIN_JOB, each, read_record(each)) for each in trials], checkpoints
+        )
+        session.api.delete(EXPERIMENT, own["namespace"], own["name"], uid=own["uid"])
 
     def _find(self, name: str) -> Object:
         """Return the study's Experiment, or raise if it or its CRD is missing."""

@@ -1,6 +1,7 @@
 """Builds an Experiment from a request for a study. Its trial template is the TrainJob that the job alone would be."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 
 import msgspec
@@ -8,10 +9,10 @@ from msgspec.structs import replace
 
 from shunter.client.encoding import encode_json
 from shunter.client.jobs import RuntimeView
-from shunter.client.kubernetes.trainjob import build_train_job, escape_dollars
+from shunter.client.kubernetes.trainjob import build_train_job, escape_dollars, train_job_in
 from shunter.client.request import JobRequest
 from shunter.client.studies import StudyRequest
-from shunter.client.study_request import build_study
+from shunter.client.study_request import build_study, fit_space_to_script
 from shunter.client.traces import ParentSpan
 from shunter.core.tuning import placeholders
 from shunter.core.tuning.settings import checkpoint_folder, hands_over_checkpoints
@@ -46,7 +47,11 @@ def build_experiment(
     # With no parent the trace is named after the Experiment's uid.
     trace = TraceContext(parent.trace_id, parent.span_id, parent.sampled, parent.state) if parent else TraceContext("")
     study = _with_default_paths(build_study(dataclasses.replace(request, job=job), namespace, trace, notify))
+    if job.project:
+        study = replace(study, space=fit_space_to_script(study.space, job.command, os.getcwd()))
     manifest = experiment_object(study, _trial_template(study, job, runtime, notify))
+    if hooks := train_job_in(manifest)["metadata"].get("annotations", {}).pop(k8s_names.HOOKS, None):
+        manifest["metadata"]["annotations"][k8s_names.HOOKS] = hooks  # They are the study's, and not each trial's.
     if job.suspended:
         manifest["metadata"]["annotations"][k8s_names.SUSPEND] = "true"
     encode_json(manifest, "a parameter or metric is not valid Unicode, which Kubernetes needs")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from shunter.core.control import events
+from shunter.core.explain.job_views import view_job
 from shunter.kube.api.errors import ApiError
 from shunter.kube.informer import OnChange, Watch
 from shunter.kube.pods.cache import has_ended, node_of
@@ -13,16 +14,18 @@ from shunter.kube.record import uid_of
 from shunter.kube.upstream_controllers import KUEUE
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import SERVICE
+from shunter.manifests.k8s.settings import hooks_of
 from shunter.manifests.kubeflow.kind import TrainingKind
 from shunter.manifests.kubeflow.kinds import TRAINING_KINDS
 from shunter.manifests.kubeflow.trainjob import RUNTIME_KINDS, TRAIN_JOB_KIND
 from shunter.manifests.parsing.objects import read_object
 from shunter.manifests.parsing.paths import at, with_value
-from shunter.model.job import PART_OF_ANOTHER
+from shunter.model.job import PART_OF_ANOTHER, leading_step
 from shunter.model.state import JobState
 from shunter.model.status import JobStatus
 from shunter.model.views import Reason
 from shunter.model.workloads import Object, Workload
+from shunter.operator import hooks
 from shunter.operator.jobs.integrations.owners import JobIndex
 from shunter.operator.jobs.interface import JobAdapter, JobKey, OperatorContext, TrackedJob
 from shunter.operator.jobs.memo import Memo
@@ -187,6 +190,8 @@ class TrainingAdapter(JobAdapter):
             await reconcile.run()
         finally:
             await self._write_status(tracked, status, reason)
+        if status.end and not tracked.memo.hooks_called and hooks_of(tracked.manifest).kinds:
+            return await self._call_hooks(tracked, status, now)
         if status.end is None or tracked.workload is None or tracked.workload.ttl_seconds is None:
             return reconcile.wake_at
         expiry = status.end.at + tracked.workload.ttl_seconds
@@ -198,6 +203,17 @@ class TrainingAdapter(JobAdapter):
 
     async def hold(self, manifest: Object, reason: Reason) -> None:
         """Do nothing, since a job of these kinds has no pods unless we make them."""
+
+    async def _call_hooks(self, tracked: TrackedJob, status: JobStatus, now: float) -> float | None:
+        """Make the pods of an ended job's hooks, and return when to look at the job again."""
+        if tracked.workload is None:
+            return None
+        context, job = self._context, tracked.job
+        leader = pods_by_step(tracked, context.pods, status.attempt).get(leading_step(job.steps()))
+        ended = view_job(job, status, tracked.reason, await hooks.latest_reports(context.api, leader), None, now)
+        is_done = await hooks.call_hooks(context.api, context.recorder, tracked.manifest, tracked.workload, ended)
+        tracked.memo.hooks_called = is_done
+        return now if is_done else now + hooks.RETRY_SECONDS
 
     def _flag_is_ours(self, tracked: TrackedJob) -> bool:
         """Tell whether the suspend flag was set for a queue's sake, with no Kueue left to lift it."""

@@ -15,7 +15,7 @@ from shunter.model.transitions import Failure, FailureKind
 from shunter.model.views import Reason
 from shunter.model.workloads import Object, PodSet
 from shunter.operator.jobs.interface import TrackedJob, places_on_lost_nodes
-from shunter.operator.jobs.training.attempt import Attempt
+from shunter.operator.jobs.training.attempt import Attempt, attempt_and_step
 from shunter.operator.jobs.training.pods import is_given_up
 
 PIN_PATIENCE_SECONDS = 3.0
@@ -101,7 +101,11 @@ class Observation:
         vanished = step in attempt.seen or state.bound or state.state is StepState.RUNNING
         if self._status.stopping:
             if step in attempt.absent or (vanished and step not in attempt.made):
-                yield events.StepDown(*self._report_head(step), None, stopped=True)
+                last = self._tracked.deleted_pods.get(step)
+                has_stopped = last and attempt_and_step(last)[0] == attempt.number and _has_stopped(last)
+                yield events.StepDown(
+                    *self._report_head(step), None, stopped=True, cut_off=vanished and not has_stopped
+                )
         elif vanished and not is_elastic(self._tracked, step):
             yield events.StepDisplaced(*self._report_head(step), f"the pod of {step} was deleted")
 
@@ -119,7 +123,9 @@ class Observation:
         if status.stopping:
             if has_ended(pod) or is_given_up(pod):
                 blamed = status.failure is not None and status.failure.step == step
-                yield events.StepDown(*self._report_head(step, ended_at), code, stopped=not blamed)
+                yield events.StepDown(
+                    *self._report_head(step, ended_at), code, stopped=not blamed, cut_off=not _has_stopped(pod)
+                )
         elif disruption := disruption_or_deletion(pod):
             if not is_elastic(self._tracked, step):
                 message, voids = f"the pod of {step} {disruption.words}", code == 0 and bool(disruption.node)
@@ -216,6 +222,12 @@ def exit_code(pod: Object) -> int | None:
     if pod["status"].get("phase") == "Succeeded":
         return None if overuse_of(pod) else 0
     return _failed_container(pod).get("exitCode")
+
+
+def _has_stopped(pod: Object) -> bool:
+    """Tell whether the pod is known to have no processes. Kubernetes also marks a lost node's pods as failed."""
+    main = _main_container_state(pod)
+    return not node_of(pod) or "terminated" in main or (has_ended(pod) and "running" not in main)
 
 
 def _is_failure(report: events.Report) -> bool:

@@ -8,7 +8,7 @@ from shunter.kube.api.errors import ApiError
 from shunter.kube.pods.cache import has_ended
 from shunter.manifests.integrations.admitted import admission_additions, avoid_nodes, pin_to_node
 from shunter.manifests.integrations.common import label_of
-from shunter.manifests.k8s import names
+from shunter.manifests.k8s import checkpoints, names
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.k8s.times import parse_time
 from shunter.manifests.katib.injection import CollectorOptions, inject
@@ -62,6 +62,7 @@ def build_pod(
         "TRACESTATE": job.trace.state.replace("$", "$$"),
     }
     pod["spec"] = pod["spec"] | {"containers": [_with_variables(each, variables) for each in pod["spec"]["containers"]]}
+    pod["spec"] = _with_checkpoints(pod["spec"], pod_set, place, tracked, status)
     if not pod_set.replaced_alone:
         pod["spec"]["restartPolicy"] = "Never"
     pod = admission_additions(pod, place.role, job, status, context.catalog()).add_to(pod)
@@ -77,6 +78,23 @@ def build_pod(
         pod = context.sharing.mutate_pod(pod)
     may_pin = pod_set.pinned and status.displacements < _MOST_DISPLACEMENTS and not pod["spec"].get("nodeName")
     return pin_to_node(pod, place.node) if place.node and may_pin and place.node not in refusing else pod
+
+
+def _with_checkpoints(
+    spec: Object, pod_set: PodSet, place: Assignment, tracked: TrackedJob, status: JobStatus
+) -> Object:
+    """Return the pod's spec with its checkpoint folders, and with a fence if an earlier attempt was cut off."""
+    folder = checkpoints.folder_of(tracked.job.name, tracked.job.uid)
+    spec = checkpoints.with_folders(spec, pod_set.container, folder)
+    if not (status.cut_off_attempt and checkpoints.claim_in(spec)):
+        return spec
+    # A role that starts only after another is up, as an MPI launcher does, cannot be waited for.
+    templates = tracked.templates()
+    roles = [role for role in tracked.job.roles if checkpoints.claim_in(templates[role.name]["spec"])]
+    first = min(roles, key=lambda role: len(role.after_up) + len(role.after))
+    return checkpoints.with_fence(
+        spec, pod_set.container, folder, status.cut_off_attempt, place.step == f"{first.name}-0"
+    )
 
 
 async def make_pod(

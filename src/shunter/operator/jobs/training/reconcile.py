@@ -259,6 +259,7 @@ class Reconcile:
 
     async def _end_pod(self, pod: Object, how: Stop) -> None:
         """Halt, delete or kill a pod, and set when to look at it again."""
+        await self._context.keep_log(pod)
         if due := await end_pod(self._api, self._attempt, pod, how, self._now):
             self._wake_in(due - self._now)
 

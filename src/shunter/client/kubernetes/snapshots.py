@@ -1,0 +1,133 @@
+"""Sends a project's snapshot to a cluster: onto the job's checkpoint claim, or else into Secrets.
+
+Either way it is named by its digest, so that the jobs of a namespace that have the same files share one copy.
+"""
+
+import base64
+import hashlib
+from typing import NamedTuple
+
+from shunter.client.kubernetes.session import Session
+from shunter.client.kubernetes.volumes import CLAIM, SNAPSHOTS, VolumePod
+from shunter.injob.pod import ARCHIVE_FOLDER, PROJECT_FOLDER
+from shunter.kube.api import requests
+from shunter.kube.api.errors import ApiError
+from shunter.manifests.integrations.common import label_of
+from shunter.manifests.k8s import checkpoints, names
+from shunter.manifests.k8s.kinds import SECRET
+from shunter.manifests.katib.names import EXPERIMENT
+from shunter.manifests.kubeflow.trainjob.names import TRAIN_JOB
+from shunter.model.errors import InvalidInputError
+from shunter.model.units import format_memory
+from shunter.model.workloads import Object
+
+SECRET_PREFIX = "shunter-snapshot-"
+_MOST_IN_SECRETS = 32 * 2**20
+_PART_BYTES = 1_000_000
+"""A Secret holds at most 1 MiB."""
+
+
+class Archive(NamedTuple):
+    """A project's packed files, and where the cluster is to keep them."""
+
+    data: bytes
+    digest: str
+    on_claim: bool
+
+    @classmethod
+    def of(cls, data: bytes, on_claim: bool) -> "Archive":
+        """Return the archive of these bytes, or raise if they are too many for Secrets."""
+        if not on_claim and len(data) > _MOST_IN_SECRETS:
+            raise InvalidInputError(
+                f"the snapshot takes {format_memory(len(data))} once packed, and Secrets may hold "
+                f"{format_memory(_MOST_IN_SECRETS)} of it; list data in .gitignore or .shunterignore, "
+                "or add --checkpoint-claim"
+            )
+        return cls(data, hashlib.sha256(data).hexdigest()[:32], on_claim)
+
+    def parts(self) -> dict[str, int]:
+        """Return where in the data each part starts, by its key, which is also the end of its Secret's name."""
+        return {
+            f"{self.digest}-{number:02d}": start for number, start in enumerate(range(0, len(self.data), _PART_BYTES))
+        }
+
+    def volumes_and_mounts(self) -> tuple[list[Object], list[Object]]:
+        """Return what a pod needs to find the archive, and to unpack it."""
+        volumes: list[Object] = [{"name": "shunter-project", "emptyDir": {}}]
+        source = {"name": checkpoints.VOLUME, "subPath": SNAPSHOTS} if self.on_claim else {"name": "shunter-snapshot"}
+        if not self.on_claim:
+            sources = [{"secret": {"name": SECRET_PREFIX + key}} for key in self.parts()]
+            volumes.append(source | {"projected": {"sources": sources}})
+        project = {"name": "shunter-project", "mountPath": PROJECT_FOLDER}
+        return volumes, [project, source | {"mountPath": ARCHIVE_FOLDER, "readOnly": True}]
+
+    def mark(self, manifest: Object) -> None:
+        """Label a TrainJob or an Experiment, in place, as a user of the archive."""
+        where = "on its checkpoint claim" if self.on_claim else "in Secrets"
+        metadata = manifest["metadata"]
+        metadata.setdefault("labels", {})[names.SNAPSHOT] = self.digest
+        notes = {names.SNAPSHOT: f"{self.digest[:12]}, {format_memory(len(self.data))} {where}"}
+        metadata.setdefault("annotations", {}).update(
+            notes, **{} if self.on_claim else {names.SNAPSHOT_BYTES: str(len(self.data))}
+        )
+
+
+def store_in_secrets(session: Session, archive: Archive, owner: Object) -> None:
+    """Create the archive's Secrets for this owner, or add it to the owners of those that exist."""
+
+    def store(part: tuple[str, int]) -> None:
+        key, start = part
+        if share_secret(session, SECRET_PREFIX + key, owner):
+            return
+        data = base64.b64encode(archive.data[start : start + _PART_BYTES]).decode()
+        metadata = {"name": SECRET_PREFIX + key, "ownerReferences": [owner], "labels": {names.SNAPSHOT: archive.digest}}
+        secret = {"metadata": metadata, "type": names.SNAPSHOT, "immutable": True, "data": {key: data}}
+        try:
+            session.api.send(
+                requests.request("POST", requests.path_of(SECRET, session.namespace), None, secret).metadata_only()
+            )
+        except ApiError as error:
+            if error.reason != "AlreadyExists" or not share_secret(session, SECRET_PREFIX + key, owner):
+                raise
+
+    try:
+        session.for_each(store, archive.parts().items())
+    except ApiError as error:
+        raise ApiError(f"cannot keep the snapshot in Secrets: {error}", error.status, error.reason) from None
+
+
+def share_secret(session: Session, name: str, owner: Object) -> bool:
+    """Add an owner to a Secret, which is kept until all its owners are gone. Return False if it is absent."""
+    path, patch = requests.path_of(SECRET, session.namespace, name), {"metadata": {"ownerReferences": [owner]}}
+    try:
+        session.api.send(requests.request("PATCH", path, None, patch, "strategic").metadata_only())
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        return False
+    return True
+
+
+def store_on_claim(session: Session, pod: VolumePod, archive: Archive) -> None:
+    """Upload the archive, and sweep away those of jobs that were deleted without `shunter delete`."""
+    in_use = digests_in_use(session, set())
+    arguments = {"folder": f"{CLAIM}/{SNAPSHOTS}", "name": archive.digest, "size": len(archive.data)}
+    try:
+        list(pod.call("store", archive.data, **arguments, in_use=None if in_use is None else list(in_use)))
+    except ApiError as error:
+        raise ApiError(f"cannot put the snapshot on the claim: {error}", error.status, error.reason) from None
+
+
+def digests_in_use(session: Session, leaving: set[str]) -> set[str] | None:
+    """Return the digests that the namespace's jobs and studies use, or None if the caller may not list them all.
+
+    The objects whose uids are in `leaving` do not count.
+    """
+    users = []
+    for kind in (TRAIN_JOB, EXPERIMENT):
+        try:
+            users += session.api.list_metadata(kind, session.namespace, selector=names.SNAPSHOT)
+        except ApiError as error:
+            if error.status != 404:
+                return None
+    return {label_of(each, names.SNAPSHOT) for each in users if each["metadata"]["uid"] not in leaving}
