@@ -60,6 +60,29 @@ FORKS = [
     (two_runs("TrainingArguments(\nlr=0.1,\nseed=%d,\n)", 1, 2), "seed=1", "seed=2"),
     (two_runs("Seed set to %d", 1, 2), "seed=1", "seed=2"),
     ("Namespace(seed=1)\nepoch 3 loss=0.123\nNamespace(seed=2)\nepoch 8 loss=0.876", "seed=1", "seed=2"),
+    *(
+        (two_runs(announcement, 0.1, 0.01), "initial_lr=0.1", "initial_lr=0.01")
+        for announcement in (
+            "{'lr': %s, 'batch_size': 32}",
+            '{"learning_rate": %s, "epochs": 2, "seed": 0}',
+            "Namespace(lr=%s, epochs=2, seed=0)",
+            "Config:\n  lr: %s\n  seed: 0",
+            'Config: {\n  "lr": %s,\n  "seed": 0\n}',
+            "=== lr=%s ===",
+            "Training with lr=%s",
+            "INFO:root:Trying learning rate %s",
+        )
+    ),
+    ("Training with lr=1e-3\nloss=0.123\nTraining with lr=3e-4\nloss=0.876", "initial_lr=1e-3", "initial_lr=3e-4"),
+    (
+        "{'lr': 0.1, 'batch_size': 32}\nepoch 1 lr=0.1 loss=0.2\nepoch 2 lr=0.05 loss=0.123\n"
+        "{'lr': 0.2, 'batch_size': 32}\nepoch 1 lr=0.2 loss=0.9\nepoch 2 lr=0.1 loss=0.876",
+        "initial_lr=0.1",
+        "initial_lr=0.2",
+    ),
+    ("lr=0.1 final loss=0.123\nlr=0.01 final loss=0.876", "lr=0.1", "lr=0.01"),
+    ("Final loss: 0.123 (lr=0.00372)\nFinal loss: 0.876 (lr=0.0519)", "lr=0.00372", "lr=0.0519"),
+    ("{'lr': 0.1, 'epochs': 5, 'loss': 0.123}\n{'lr': 0.01, 'epochs': 5, 'loss': 0.876}", "lr=0.1", "lr=0.01"),
     ("[trainer] loss=0.123\n[evaluator] loss=0.876", "logger=train", "evaluator"),
     ("[evaluator] loss=0.123\n[trainer] loss=0.876", "evaluator", "logger=train"),
     ("INFO:train:loss: 0.123\nINFO:val:loss: 0.876", "logger=train", "val"),
@@ -94,6 +117,17 @@ def test_any_jobs_metrics_show_the_curves_apart(log, first, second):
         "[1,  {n}000] loss: {loss}",
         "Training {n}/3 loss={loss}",
         "tokens={n}000 lr=0.{n} elapsed={n} loss={loss}",
+        "lr=0.00{n} loss={loss}",
+        "{{'lr': {n}e-05, 'momentum': 0.9, 'batch_size': 32, 'loss': {loss}}}",
+        "{{'lr': 0.{n}, 'batch_size': 32, 'acc': 0.5}}\nloss={loss}",
+        "{{'lr': 0.{n}, 'momentum': 0.9}}\nepoch {n} loss={loss}",
+        "{{'lr': 0.{n}, 'momentum': 0.9}}\nloss={loss}",
+        "{{'epochs': 3, 'step': {n}, 'lr': 0.{n}, 'loss': {loss}}}",
+        "Epoch {n}/3\nTraining with lr=0.{n}\nloss={loss}",
+        "Training with lr=0.{n}\nepoch {n} loss={loss}",
+        "=== Epoch {n}, lr=0.{n} ===\nbatch 0 loss=0.999\nbatch 9 loss={loss}",
+        "Adjusting learning rate to 0.{n}\nloss={loss}",
+        "lr: 0.{n}\nloss: {loss}",
         "acc=9{n} loss={loss}",
         "dice=0.7{n} loss={loss}",
         "loss={loss} hits=9{n} patience={n}",
@@ -124,6 +158,16 @@ def test_a_script_that_resumes_with_a_new_seed_and_other_readings_has_one_curve(
     assert result(f"{before}Namespace(seed=127)\nepoch 2 mem=900 k=1 loss=0.7\nepoch 4 mem=900 k=1 loss=0.2") == 0.2
 
 
+def test_a_script_that_resumes_with_a_lower_learning_rate_has_one_curve():
+    before = "Namespace(lr=0.1, seed=0)\n" + "".join(f"epoch {n} loss=0.{9 - n}\n" for n in (1, 2, 3))
+    assert result(f"{before}Namespace(lr=0.01, seed=0)\nepoch 3 loss=0.5\nepoch 4 loss=0.2") == 0.2
+
+
+def test_a_schedule_that_announces_each_rate_may_start_over():
+    run = "".join(f"Training with lr=0.{4 - n}\nepoch {n} loss=0.{9 - n}\n" for n in (1, 2, 3))
+    assert result(run * 2) == 0.6
+
+
 def test_a_mean_that_is_printed_without_the_field_is_the_result():
     assert result("k=1 loss=0.1\nk=2 loss=0.9\nloss=0.5") == 0.5
 
@@ -147,7 +191,10 @@ def test_ranks_do_not_fork_each_others_series():
     assert result("[rank0]: shard=0 loss=0.5\n[rank1]: shard=1 loss=0.1") == 0.5
 
 
-@pytest.mark.parametrize("announcement", ["Namespace(seed=%d)", "{'seed': %d, 'lr': 0.1}", "== k=%d ==", "Site %d"])
+@pytest.mark.parametrize(
+    "announcement",
+    ["Namespace(seed=%d)", "{'seed': %d, 'lr': 0.1}", "== k=%d ==", "Site %d", "Trying lr=%d", "Namespace(lr=%d)"],
+)
 def test_what_is_announced_holds_however_far_behind_it_lies(announcement):
     log = "".join("busy\n" * 1000 + f"{announcement % n}\n" + "busy\n" * 1000 + f"loss={n}\n" for n in (1, 2))
     first, second = LineReader(["loss"]).read(log.encode().split(b"\n"), NOW)[0]

@@ -307,7 +307,7 @@ def _may_have_a_heading(lines: list[bytes]) -> bool:
     """Return whether a line may be a heading such as `Fold 1`, which holds for long and must not be passed over."""
     ends = (line[-_HEADING_WITHIN:] for line in set(_blanks(lines)))
     text = _COLOUR.sub(b"", b"\n".join(ends)).lower()
-    return bool(tags.SIGN_OF_HEADING.search(text) or fields.SIGN_OF_TITLE.search(text))
+    return any(sign.search(text) for sign in (tags.SIGN_OF_HEADING, fields.SIGN_OF_TITLE, fields.SIGN_OF_RATE))
 
 
 def _split_time(line: str) -> tuple[float | None, str]:

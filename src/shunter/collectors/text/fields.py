@@ -10,6 +10,7 @@ from itertools import islice, starmap, takewhile
 from typing import Literal, NamedTuple, TypeVar
 
 from shunter.collectors.text import labels, not_results, tags
+from shunter.collectors.text.not_results import spans_of_settings
 
 _COUNTER = re.compile(
     r"(?:\w*[_/])?(?:(?:mini|micro|time)?(?:epoch|step|iter|iteration|batch|update|episode|round|generation|cycle)"
@@ -47,6 +48,18 @@ SIGN_OF_TITLE = re.compile(
 """A pattern that a heading with any key matches, in lower case and with a 1 for each digit."""
 _REPORT = re.compile(r"load|sav(?:e|ing)|done|finish|complet|best|worst|predict", re.IGNORECASE)
 """What a line has that tells of the past, where a heading tells of what follows."""
+_RATE = r"(?<![\w/-])(?:lr|learning[_ ]rate)"
+_SET_RATE = re.compile(rf"{_RATE}['\"]? ?[=: ] {{0,9}}+({_NUMBER.pattern})(?![\w.])", re.IGNORECASE)
+_OPENING = re.compile(r"\W{0,9}+(?:train|try|runn|start|test|fitt|evaluat)ing ", re.IGNORECASE)
+SIGN_OF_RATE = re.compile(
+    rb"^(?=.*(?:lr|learning[_ ]rate)\W{1,12}1)(?!.*\b(?:epoch|step|iter|loss)\W{1,12}1)", re.MULTILINE
+)
+"""A pattern for the lines that may announce a learning rate, in lower case and with a 1 for each digit."""
+_FINAL = re.compile(r"\bfinal ", re.IGNORECASE)
+_SCHEDULED = frozenset({"momentum", "weight_decay", "wd"})
+"""The settings that are printed along with a schedule's learning rate."""
+INITIAL_RATE = "initial_lr"
+"""The key of an announced learning rate. It is not `lr`, which a schedule may change on the lines that follow."""
 _LOGGER = re.compile(r"(?<![a-z])(?:train|eval|val(?=id|[^a-z])|test)", re.IGNORECASE)
 _BRACKETS = re.compile(r"(?: ?\[[^]]{1,100}+\]){0,5}")
 _LONGEST_HEADING = 160
@@ -65,7 +78,7 @@ class Fields(NamedTuple):
     own: dict[str, str]
     """The other numbers on the line that could be labels, by their keys."""
     leading: frozenset[str]
-    """The keys that stand where a label does: with a sign, and before the value."""
+    """The keys that stand where a label does: with a sign, and before the value. A whole run's rate does too."""
     announced: dict[str, str]
     """The fields from the headings and the settings above it."""
     logger: str = ""
@@ -84,10 +97,18 @@ def role_of(key: str) -> Role:
     return "quantity" if _QUANTITY.fullmatch(key) else "unknown"
 
 
-def _sort_out(numbers: Iterable[tuple[str, str, _Place]]) -> tuple[list[_Place], dict[str, _Place]]:
-    """Return the places of the counters, and by their keys those of the numbers that could be labels.
+def _is_progress(key: str) -> bool:
+    """Return whether a key says how far a run has come, as `epoch` does and `epochs` does not."""
+    return bool(_COUNTER.fullmatch(key)) and not key.lower().endswith("s")
 
-    Each number comes as its key, its text and its place. One with no key is a counter.
+
+def _sort_out(
+    numbers: Iterable[tuple[str, str, _Place]], *, is_final: bool = False
+) -> tuple[list[_Place], dict[str, _Place], frozenset[str]]:
+    """Return the places of the counters, those of the possible labels by key, and the key of a whole run's rate.
+
+    Each number comes as its key, its text and its place. One with no key is a counter. A line is of a whole run if it
+    `is_final` or says how many epochs there were, and no counter on it says otherwise.
     """
     found = [(role_of(key) if key else "counter", key, text, at) for key, text, at in islice(numbers, _MOST_NUMBERS)]
     epochs = [at for role, _, _, at in found if role == "epoch"]
@@ -95,7 +116,10 @@ def _sort_out(numbers: Iterable[tuple[str, str, _Place]]) -> tuple[list[_Place],
     # With no epoch, steps that start over may be the next epoch's, in which a schedule changes the learning rate.
     roles = ("unknown", "quantity") if epochs else ("unknown",)
     own = {key.lower(): at for role, key, text, at in found if role in roles and not tags.field(key, text)}
-    return epochs + steps, own
+    keys = {key.lower(): at for _, key, _, at in found}
+    is_of_run = (is_final or "epochs" in keys) and not any(not key or _is_progress(key) for key in keys)
+    rates = {key: at for key, at in keys.items() if is_of_run and key in not_results.RATES}
+    return epochs + steps, own | rates, frozenset(rates)
 
 
 class FieldPlaces:
@@ -103,12 +127,14 @@ class FieldPlaces:
 
     def __init__(self, shape: str, start: int, metrics: frozenset[str]) -> None:
         """Find them in a line whose message begins at `start`. The keys in `metrics` are known to be results."""
-        counters, own = _sort_out(
+        numbers = (
             (each["key"] or "", each["number"], each)
             for each in _FIELD.finditer(shape[start : start + _LONGEST_LINE])
             if each["key"] not in metrics
             and (each["key"] or each["total"] or each.string.endswith(("[", " "), 0, each.start()))
         )
+        is_final = bool(_FINAL.search(shape, start, start + _LONGEST_LINE))
+        counters, own, self._rates = _sort_out(numbers, is_final=is_final)
         self._start, self._counters = start, [slice(*each.span("number")) for each in counters]
         self._own = {key: slice(*each.span("number")) for key, each in own.items()}
         self._signed = [key for key, each in own.items() if each["sign"] and role_of(key) == "unknown"]
@@ -118,7 +144,7 @@ class FieldPlaces:
 
     def keys_before(self, offset: int) -> frozenset[str]:
         """Return the keys that stand where a label of the name at `offset` would."""
-        return frozenset(key for key in self._signed if self._start + self._own[key].stop <= offset)
+        return self._rates.union(key for key in self._signed if self._start + self._own[key].stop <= offset)
 
     def read(self, text: str, epoch: int | None) -> tuple[tuple[float, ...], dict[str, str], str]:
         """Return the counters, the other numbers and the logger of a line of this shape. `epoch` is from a heading."""
@@ -131,9 +157,9 @@ class FieldPlaces:
 def of_record(record: dict[str, str], metrics: frozenset[str], announced: dict[str, str]) -> Fields:
     """Return the fields of a table's row or of a JSON object. The keys in `metrics` are known to be results."""
     others = ((key, cell) for key, cell in record.items() if key not in metrics and _KEY.fullmatch(key))
-    counters, own = _sort_out((key, cell, cell) for key, cell in others if _NUMBER.fullmatch(cell))
+    counters, own, rates = _sort_out((key, cell, cell) for key, cell in others if _NUMBER.fullmatch(cell))
     before = map(str.lower, takewhile(lambda key: key not in metrics, record))
-    leading = frozenset(key for key in before if key in own and role_of(key) == "unknown")
+    leading = rates.union(key for key in before if key in own and role_of(key) == "unknown")
     return Fields(tuple(map(float, counters)), own, leading, announced)
 
 
@@ -154,6 +180,24 @@ def announced_in(message: str) -> Iterator[tuple[str, str]]:
     elif not not_results.has_settings(message):
         return
     yield from ((key.lower(), value) for key, value in named)
+
+
+def announced_rate(message: str, *, is_settings: bool) -> dict[str, str]:
+    """Return as a field the learning rate with which a heading or a dump of settings begins a run, if there is one.
+
+    `is_settings` says that the line is in a block of settings. A line that a schedule might print gives none.
+    """
+    if (rate := _SET_RATE.search(message := message[:_LONGEST_LINE])) is None:
+        return {}
+    if is_settings or any(each.is_sure and each.start < rate.start() < each.end for each in spans_of_settings(message)):
+        return {INITIAL_RATE: rate[1]}
+    numbers = {match["key"].lower(): match["number"] for match in _FIELD.finditer(message) if match["key"]}
+    settings = set(filter(not_results.SETTING.fullmatch, numbers))
+    if any(_is_progress(key) or _is_result(key, numbers[key]) for key in numbers.keys() - settings):
+        return {}
+    is_heading = len(message) <= _LONGEST_HEADING and (_TITLE.match(message) or _OPENING.match(message))
+    is_dump = settings - _SCHEDULED and not_results.has_settings(message)
+    return {INITIAL_RATE: rate[1]} if is_heading or is_dump else {}
 
 
 def _is_result(key: str, number: str) -> bool:

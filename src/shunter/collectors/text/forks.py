@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from shunter.collectors.text import fields, labels
 from shunter.collectors.text.fields import Fields
-from shunter.collectors.text.not_results import is_round
+from shunter.collectors.text.not_results import RATES, is_round
 
 _CHOSEN = re.compile(r"[\w-]+|-?[0.]*(?:\d|\d?\.?\d?5)(?:\.0)?(?:e-?\d+)?")
 """A word, or a number that was more likely chosen than measured, as 12, 0.1 and 0.25 are and 0.71 is not."""
@@ -45,7 +45,8 @@ class Curve(Struct, omit_defaults=True):
             changed = [key for key, value in present.items() if self.steady.get(key, value) != value]
             if keys := [key for key in changed if self._is_label(key, given)]:
                 return keys
-            self.moving = [*self.moving, *(key for key in changed if key in given.own)][:_MOST_KEYS]
+            moved = (key for key in changed if key in given.own or key == fields.INITIAL_RATE)
+            self.moving = [*self.moving, *moved][:_MOST_KEYS]
             self.partial = sorted({*self.partial, *(present.keys() ^ self.steady.keys())})[:_MOST_KEYS]
             kept = (each for each in (self.steady | present).items() if each[0] not in self.moving)
             self.steady = dict(list(kept)[:_MOST_KEYS])
@@ -56,7 +57,7 @@ class Curve(Struct, omit_defaults=True):
         """Return whether a field that has changed names another curve, going by what the counters did meanwhile."""
         now, last = given.counters, self.last
         old, new = self.steady[key], given.own.get(key) or given.announced[key]
-        is_chosen = bool(_CHOSEN.fullmatch(old) and _CHOSEN.fullmatch(new))
+        is_chosen = key in (*RATES, fields.INITIAL_RATE) or bool(_CHOSEN.fullmatch(old) and _CHOSEN.fullmatch(new))
         if key not in given.own:
             # A script that resumes may draw a new seed, but it does not start over.
             is_next = bool(now and last) and (last != self.first or not last[0] or now[0] in (last[0] + 1, 2 * last[0]))

@@ -54,7 +54,7 @@ SETTING = re.compile(
     r"|device|model|arch|dataset|dir|path|root|layers|dim|hidden(?:_size)?|patience|resume|warmup(?:_\w+)?|max_\w+)",
     re.IGNORECASE,
 )
-_RATE = frozenset({"lr", "learning_rate"})
+RATES = frozenset({"lr", "learning_rate"})
 _PROGRESS = frozenset({"epoch", "step", "iter", "iteration", "global_step", "fold", "trial", "results", "metrics"})
 _SETTINGS_IN_A_ROW = 4
 """A line of results often has a few settings too."""
@@ -181,7 +181,7 @@ class Block(Struct, omit_defaults=True):
         key = key.lower()
         if SETTING.fullmatch(key):
             self.settings += 1
-        self.has_rate = self.has_rate or key in _RATE
+        self.has_rate = self.has_rate or key in RATES
         self.has_progress = self.has_progress or key in _PROGRESS
 
     def holds_setting(self, number: str, settings_before: int) -> bool:

@@ -198,7 +198,8 @@ class TextReader:
         if block is not context.block:
             self.finish()
             context.block = block
-        if announced := dict(fields.announced_in(message.strip())):
+        rate = fields.announced_rate(message, is_settings=is_settings)
+        if announced := dict(fields.announced_in(message.strip())) | rate:
             context.announced = dict(list((context.announced | announced).items())[-_MOST_ANNOUNCED:])
         if is_settings:
             return AMONG_SETTINGS
