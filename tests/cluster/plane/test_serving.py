@@ -7,7 +7,7 @@ from tests.cluster.harness import condition, name_of, stays, wait_until
 from tests.cluster.plane.installing import installed_operator, refused
 from tests.cluster.plane.test_frameworks import make_pods, set_status
 from tests.cluster.plane.training import pytorch_job
-from tests.cluster.queueing import HIGH, furnish, make_queue, open_crd, reaches, workload_of
+from tests.cluster.queueing import HIGH, furnish, make_queue, open_crd, reaches, told, workload_of
 from tests.manifests.queued_samples import QUEUE, job, owned, ray_job, template
 
 LWS = "leaderworkerset.sigs.k8s.io/"
@@ -47,6 +47,16 @@ def wait_for_pods(kube, running, gated=0, selector="app=web"):
     return counted
 
 
+def assert_cannot_be_deactivated(kube, pod, kind):
+    workload = workload_of(kube, name_of(pod), "Admitted")
+    kube.patch("Workload", workload, {"spec": {"active": False}})
+    warning = f"part of a {kind}, which would start it again; use `kubectl scale`"
+    wait_until(lambda: told(kube, "", warning), "the warning")
+    kube.wait("Workload", workload, lambda now: now["spec"]["active"])
+    metadata = kube.get("Pod", pod)["metadata"]
+    assert "deletionTimestamp" not in metadata and "shunter/suspend" not in metadata["annotations"]
+
+
 def test_a_deployments_pods_are_queued_one_by_one(kube):
     make_queue(kube, {"spot": 2})
     kube.create(server("Deployment", 3))
@@ -58,7 +68,7 @@ def test_a_deployments_pods_are_queued_one_by_one(kube):
     pod = reaches(kube, "Pod", kube.pods()[0], "Running")
     for command in ("suspend", "cancel"):
         assert "use `kubectl scale`" in kube.shunter(command, "--backend=kubernetes", name_of(pod), code=2).stderr
-    assert "deletionTimestamp" not in kube.get("Pod", pod)["metadata"]
+    assert_cannot_be_deactivated(kube, pod, "Deployment")
 
 
 @pytest.mark.parametrize("policy", ["OrderedReady", "Parallel"])
@@ -202,6 +212,7 @@ def test_each_replica_of_a_leader_worker_set_is_a_gang(kube):
     assert len({name_of(pod)[:5] for pod in kube.pods() if pod["spec"].get("nodeName")}) == 1
     make_queue(kube, {"steady": 5})
     wait_for_pods(kube, 6)
+    assert_cannot_be_deactivated(kube, kube.get("Pod", "web-0"), "LeaderWorkerSet")
 
 
 def test_what_could_never_start_is_refused_by_its_field(kube):

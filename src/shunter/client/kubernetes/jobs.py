@@ -27,7 +27,7 @@ from shunter.kube.api.errors import ApiError
 from shunter.kube.operator_options import SYSTEM_NAMESPACE
 from shunter.manifests.integrations.common import annotation_of, label_of
 from shunter.manifests.integrations.frameworks import TRAINING_APIS
-from shunter.manifests.integrations.pods import stateful_set_of
+from shunter.manifests.integrations.pods import stateful_set_of, why_not_stoppable
 from shunter.manifests.k8s import names
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.kubeflow.trainjob.names import TRAIN_JOB
@@ -373,9 +373,6 @@ class ClusterJobs(Jobs):
 
 def _stoppable(found: JobObject) -> JobObject:
     """Return the job, or raise if it is a server's replica whose controller would start another job in its place."""
-    kind = annotation_of(found.manifest, names.QUEUED_BY) if found.kind == POD else ""
-    if kind and stateful_set_of(found.manifest) is None:
-        raise InvalidInputError(
-            f"{found.job.name} is part of a {kind}, which would start it again; use `kubectl scale`"
-        )
+    if found.kind == POD and (why := why_not_stoppable(found.manifest)):
+        raise InvalidInputError(f"{found.job.name} {why}")
     return found

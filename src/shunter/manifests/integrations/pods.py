@@ -57,6 +57,12 @@ def stateful_set_of(pod: Object) -> Object | None:
     return owner[1] if owner else None
 
 
+def why_not_stoppable(pod: Object) -> str:
+    """Return why the pod's job cannot be stopped, if its controller would start another job in its place, or ""."""
+    kind = annotation_of(pod, QUEUED_BY) if stateful_set_of(pod) is None else ""
+    return f"is part of a {kind}, which would start it again; use `kubectl scale`" if kind else ""
+
+
 def is_serving(pod: Object) -> bool:
     """Tell whether the pod keeps its place in its group when it exits with 0, as a server does on being replaced."""
     return annotation_of(pod, _SERVING) == "true" or bool(annotation_of(pod, QUEUED_BY) and group_of(pod))

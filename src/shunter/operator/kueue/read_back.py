@@ -1,6 +1,7 @@
 """Passes on what administrators and check controllers have set in a Workload. Nothing else in it is ever read."""
 
 from shunter.core.control import events
+from shunter.manifests.integrations.pods import why_not_stoppable
 from shunter.manifests.kueue import check_states
 from shunter.manifests.kueue.workloads import reservation_message
 from shunter.manifests.parsing.problems import ManifestError
@@ -17,7 +18,7 @@ class ReadBack:
     """Turns edits of `spec.active` and `spec.priority`, and the states of checks, into changes to the job."""
 
     def __init__(self, context: OperatorContext, tracker: JobTracker) -> None:
-        self._api, self._tracker = context.api, tracker
+        self._api, self._recorder, self._tracker = context.api, context.recorder, tracker
 
     def settings_of(self, tracked: TrackedJob) -> Settings:
         """Return `spec.active` and `spec.priority` as they follow from the job."""
@@ -47,6 +48,10 @@ class ReadBack:
             self._tracker.recount_job(tracked.key)
         is_ending = tracked.status.intent in (Intent.CANCEL, Intent.COMPLETE)
         if asked.active not in (written.active, present.active) and not is_ending:
+            if not asked.active and tracked.status.state.holds_room and (why := why_not_stoppable(tracked.manifest)):
+                message = f"its Workload's spec.active is set back to true, since it {why}"
+                self._recorder.emit(tracked.manifest, "NotSuspended", message, warning=True)
+                return is_edited
             await set_suspended(self._api, self._tracker.adapters[tracked.key.framework], tracked, not asked.active)
             self._tracker.wake(tracked.key)
             # One that is being deleted stays suspended.
