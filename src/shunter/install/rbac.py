@@ -69,7 +69,7 @@ def cluster_rules(options: Options, resolve: Resolver) -> list[Rule]:
         *allow(with_status, ("patch",), "status"),
         *allow([WORKLOAD], (*WATCH, "create", "patch", "delete")),
         Rule(kinds.DEVICE_CLASS.group, ("deviceclasses", "resourceclaims", "resourceclaimtemplates"), WATCH),
-        *allow([kinds.STATEFUL_SET] if kinds.POD in scope.queued else (), WATCH),
+        *allow([kinds.STATEFUL_SET] if kinds.POD in scope.queued else (), (*WATCH, "patch")),
         # To find an autoscaler, and to ask it for nodes.
         Rule("", ("configmaps",), WATCH, (autoscalers.STATUS_CONFIG_MAP,)),
         Rule(autoscalers.NODE_POOL.group, ("nodepools",), WATCH),

@@ -1,10 +1,12 @@
 """Kinds that serve and never end. Kubernetes' own controllers are real, and the tests stand in for the others."""
 
+from contextlib import ExitStack, contextmanager
+
 import pytest
 
 from shunter.kube.record import read_record
 from tests.cluster.harness import condition, name_of, stays, wait_until
-from tests.cluster.plane.installing import installed_operator, refused
+from tests.cluster.plane.installing import SYSTEM, installed_operator, refusal, refused
 from tests.cluster.plane.test_frameworks import make_pods, set_status
 from tests.cluster.plane.training import pytorch_job
 from tests.cluster.queueing import HIGH, furnish, make_queue, open_crd, reaches, told, workload_of
@@ -182,6 +184,75 @@ def test_a_suspended_stateful_set_stays_down_until_it_is_resumed(kube, policy):
         else:
             kube.patch("Workload", workload, {"spec": {"active": True}})
         wait_for_pods(kube, 2)
+
+
+def stop_slowly(kube, kubelet, stack, request):
+    """Runs a set of two pods and annotates them. They then stay, being deleted, until the stack is closed."""
+    make_queue(kube, {"steady": 2})
+    kube.create(server("StatefulSet", 2, podManagementPolicy="Parallel"))
+    wait_for_pods(kube, 2)
+    for pod in (pods := kube.pods(2)):
+        stack.enter_context(kubelet.silent_on(pod))
+    kube.kubectl("annotate", "pods", "--all", f"shunter/{request}=true")
+    return [kube.wait("Pod", pod, lambda now: "deletionTimestamp" in now["metadata"]) for pod in pods]
+
+
+@contextmanager
+def stopped(kube, operator):
+    operator.stop()
+    try:
+        yield
+    finally:
+        operator.start()
+        wait_until(lambda: not refusal(lambda: kube.create(job("probe"), dry_run=True)), "the webhooks")
+
+
+def replace_unseen(kube, kubelet, operator, pods):
+    with stopped(kube, operator):
+        kubelet.finish_deletion(*pods)
+    kube.kubectl("annotate", "statefulset/web", "retry=now")  # Its controller backs off while the webhooks are down.
+
+
+@pytest.mark.parametrize(("asked", "state"), [("suspend", "Suspended"), ("cancel", "Cancelled")])
+def test_a_stateful_set_stays_down_if_its_pods_go_while_no_operator_runs(kube, module_kubelet, running, asked, state):
+    with ExitStack() as stack:
+        replace_unseen(kube, module_kubelet, running, stop_slowly(kube, module_kubelet, stack, asked))
+    reaches(kube, "Pod", "web-0", state)
+    wait_for_pods(kube, 0, gated=2)
+    if asked == "suspend":
+        kube.shunter("resume", "--backend=kubernetes", "web")
+    else:
+        kube.kubectl("scale", "statefulset/web", "--replicas=0")
+        kube.pods(0)
+        kube.kubectl("scale", "statefulset/web", "--replicas=2")
+    wait_for_pods(kube, 2)
+    assert "shunter/requests" not in kube.get("StatefulSet", "web")["metadata"]["annotations"]
+
+
+def test_a_stateful_set_that_is_resumed_as_it_stops_comes_back_after_a_restart(kube, module_kubelet, running):
+    with ExitStack() as stack:
+        pods = stop_slowly(kube, module_kubelet, stack, "suspend")
+        assert "shunter/requests" in kube.get("StatefulSet", "web")["metadata"]["annotations"]
+        kube.kubectl("annotate", "pods", "--all", "shunter/suspend-")
+        kube.wait("StatefulSet", "web", lambda now: "shunter/requests" not in now["metadata"].get("annotations", ()))
+        replace_unseen(kube, module_kubelet, running, pods)
+    wait_for_pods(kube, 2)
+
+
+def test_the_copy_on_a_stateful_set_does_not_undo_a_resume_that_no_operator_saw(plane, kube, running):
+    make_queue(kube, {"steady": 2})
+    kube.create(server("StatefulSet", 2))
+    wait_for_pods(kube, 2)
+    kube.shunter("suspend", "--backend=kubernetes", "web")
+    wait_for_pods(kube, 0, gated=1)
+    reaches(kube, "Pod", "web-0", "Suspended")
+    # No standby serves the webhooks here, and only the operator's account can write without them.
+    account = plane.admin.within(SYSTEM).as_account("shunter")
+    with stopped(kube, running):
+        account.patch(
+            "Pod", "web-0", {"metadata": {"annotations": {"shunter/suspend": None}}}, namespace=kube.namespace
+        )
+    wait_for_pods(kube, 2)
 
 
 def test_what_would_split_a_running_stateful_set_is_refused(kube):

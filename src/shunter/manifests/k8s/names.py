@@ -36,6 +36,8 @@ RECORD = "shunter/record"
 """It holds the job's record, and only the operator writes it."""
 WRITTEN = "shunter/written"
 """On a Workload, it holds `spec.active` and `spec.priority` as the operator wrote them, so that an edit shows."""
+REQUESTS = "shunter/requests"
+"""On a StatefulSet, it holds JSON: the operator's copy of the SUSPEND and CANCEL annotations of the set's pods."""
 
 # On the pods of a job.
 JOB_UID = "shunter/job-uid"

@@ -41,7 +41,7 @@ from shunter.model.transitions import Failure, FailureKind
 from shunter.model.views import Reason
 from shunter.model.workloads import ApiKind, Object, Workload
 from shunter.operator.jobs.integrations import writes
-from shunter.operator.jobs.integrations.groups import PodGroup, is_ending
+from shunter.operator.jobs.integrations.groups import PodGroup, is_ending, stop_requests
 from shunter.operator.jobs.integrations.owners import JobIndex
 from shunter.operator.jobs.integrations.pod_slots import PodSlots, failure_of
 from shunter.operator.jobs.integrations.stateful_sets import StatefulSets
@@ -70,7 +70,7 @@ class PodAdapter(JobAdapter):
         self.kind, self._index, self._sharing = POD, index, context.sharing
         self._groups: dict[JobKey, PodGroup] = {}
         self._leftovers: dict[JobKey, Object] = {}
-        self._sets = StatefulSets(context.watches, self._set_changed)
+        self._sets = StatefulSets(context.api, context.watches, self._set_changed)
         context.pods.listen(self._changed)
         for pod in context.pods.by_uid.values():
             self._changed(None, pod)
@@ -164,6 +164,7 @@ class PodAdapter(JobAdapter):
         key, uid, pods = tracked.manifest[_JOB]
         if (group := self._groups.get(key)) is None:
             return
+        await self._sets.store_requests(tracked.manifest, stop_requests(tracked.manifest, status))
         runs = status.state.holds_room and not status.stopping and not status.awaits_launch
         if runs and tracked.workload:
             group.job = tracked.job
@@ -260,6 +261,9 @@ class PodAdapter(JobAdapter):
         holders = [pod for pod in pods if _holds_record(pod, uid)]
         if len({annotation_of(pod, names.RECORD) for pod in holders}) > 1:
             holders.sort(key=lambda pod: -record.status().version if (record := read_record(pod)) else 0)
+        if not holders:
+            # Once a pod has the record, the pods alone say what is asked, so the set's copy cannot undo a resume.
+            group.inherited |= self._sets.requests(pods[0])
         # A request to any of the pods is one to the group.
         requests = {
             name: value

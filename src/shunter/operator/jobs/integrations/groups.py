@@ -57,11 +57,7 @@ class PodGroup:
         self._pods.pop(pod["metadata"]["uid"], None)
         self._read.pop(pod["metadata"]["uid"], None)
         if self._is_replaced(pod):
-            self.inherited |= {
-                key: value for key in (names.CANCEL, names.SUSPEND) if (value := annotation_of(pod, key))
-            }
-            if self.job and self.status.intent is Intent.SUSPEND:
-                self.inherited[names.SUSPEND] = "true"
+            self.inherited |= stop_requests(pod, self.status if self.job else None)
             if not self._pods:
                 self.last_pod = pod | {"metadata": pod["metadata"] | {"deletionTimestamp": _LONG_AGO}}
 
@@ -111,6 +107,12 @@ class PodGroup:
         if records:
             self.status, record = max(records, key=lambda each: (each[0].submitted_at, each[0].version))
             self.job = record.job if self.status.attempt else None
+
+
+def stop_requests(pod: Object, status: JobStatus | None = None) -> dict[str, str]:
+    """Return the annotations that ask to suspend or cancel the pod's job: its own, and any that the status implies."""
+    requests = {key: value for key in (names.CANCEL, names.SUSPEND) if (value := annotation_of(pod, key))}
+    return requests | {names.SUSPEND: "true"} if status and status.intent is Intent.SUSPEND else requests
 
 
 def is_ending(status: JobStatus) -> bool:
