@@ -4,9 +4,7 @@ import base64
 import re
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import NamedTuple
 
 from cryptography import x509
 
@@ -15,11 +13,11 @@ from shunter.install.bundle import guess_kind
 from shunter.install.crds import KUEUE, definitions
 from shunter.install.doctor.configuration import check_configuration
 from shunter.install.doctor.cut_over import CutOver
+from shunter.install.doctor.rights import missing_rights, rights_of, service_account
 from shunter.install.doctor.survey import installed_options, leader_of, running_upstream_controllers, served_kind
 from shunter.install.labels import is_ours
 from shunter.install.leftovers import called_frameworks
 from shunter.install.rbac import READ, Rule, allow, cluster_rules, own_namespace_rules
-from shunter.install.registration import service_account_user
 from shunter.install.scope import Scope
 from shunter.kube import autoscalers
 from shunter.kube.api.client import BlockingApi
@@ -45,23 +43,9 @@ from shunter.model.workloads import ApiKind, Object
 
 _OLDEST_MINOR = 30
 """The first minor version of Kubernetes in which webhooks' match conditions are stable."""
-_REVIEWS = "/apis/authorization.k8s.io/v1"
 _API_SERVICE = ApiKind("apiregistration.k8s.io", "v1", "APIService", "apiservices", False)
 _INSTALL = "run `shunter install --image IMAGE | kubectl apply -f -`, with the operator's options"
 _Check = Callable[[], Iterator[Finding]]
-
-
-class _Right(NamedTuple):
-    """One permission, as an access review asks about it."""
-
-    verb: str
-    group: str
-    resource: str
-    name: str
-    namespace: str
-
-    def __str__(self) -> str:
-        return f"{self.verb} {self.resource}.{self.group}" if self.group else f"{self.verb} {self.resource}"
 
 
 class ClusterChecks:
@@ -203,9 +187,8 @@ class ClusterChecks:
         """Check that the operator's service account has the rights that its options need."""
         if options := self._installed_options:
             everywhere = cluster_rules(options, lambda name: self._api.discover(name) or guess_kind(name))
-            needed = _rights(everywhere, "") + _rights(own_namespace_rules(options), self._system)
-            groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{self._system}"]
-            if lacking := self._missing_rights(needed, {"user": service_account_user(options), "groups": groups}):
+            needed = rights_of(everywhere, "") + rights_of(own_namespace_rules(options), self._system)
+            if lacking := missing_rights(self._api, needed, service_account(self._system, NAME)):
                 yield Finding("rbac", "broken", f"the operator may not {name_some(lacking)}", _INSTALL)
             else:
                 yield Finding("rbac", "ok", "the operator has the rights that its options need")
@@ -342,38 +325,11 @@ class ClusterChecks:
         """Check that the caller may run jobs and read their logs in their namespace."""
         jobs = Scope.of(self._options).submitted
         rules = [*allow(jobs, (*READ, "create", "patch", "delete")), Rule("", ("pods", "pods/log"), ("get",))]
-        if lacking := self._missing_rights(_rights(rules, self._namespace), None):
+        if lacking := missing_rights(self._api, rights_of(rules, self._namespace), None):
             fix = f"ask for `kubectl -n {self._namespace} create rolebinding NAME --clusterrole=edit --user=YOU`"
             yield Finding("you", "warning", f"in {self._namespace} you may not {name_some(lacking)}", fix)
         else:
             yield Finding("you", "ok", f"you may run jobs in {self._namespace}")
-
-    def _missing_rights(self, rights: list[_Right], subject: Object | None) -> list[str]:
-        """Return those of the rights that the subject lacks, as text.
-
-        `subject` has the `user` and `groups` for an access review. With None, the caller's own rights are reviewed.
-        """
-        path = f"{_REVIEWS}/{'' if subject else 'self'}subjectaccessreviews"
-
-        def is_allowed(right: _Right) -> bool:
-            resource, _, subresource = right.resource.partition("/")
-            asked = right._asdict() | {"resource": resource, "subresource": subresource}
-            review = {"spec": {"resourceAttributes": asked, **(subject or {})}}
-            return bool(self._api.request("POST", path, body=review)["status"]["allowed"])
-
-        with ThreadPoolExecutor(8) as threads:
-            answers = zip(rights, threads.map(is_allowed, rights), strict=True)
-            return list(dict.fromkeys(str(right) for right, allowed in answers if not allowed))
-
-
-def _rights(rules: list[Rule], namespace: str) -> list[_Right]:
-    """Expand RBAC rules into one right for each verb and resource."""
-    return [
-        _Right(verb, rule.group, resource, next(iter(rule.names), ""), namespace)
-        for rule in rules
-        for resource in rule.resources
-        for verb in rule.verbs
-    ]
 
 
 def _inactive_queue_warnings(queues: list[Object]) -> Iterator[Finding]:
