@@ -91,6 +91,15 @@ def test_the_commands_for_frameworks_parse():
     parse(block("docs/reference/frameworks.md", "deepspeed train.py"))
 
 
+def test_the_commands_for_a_labs_servers_parse():
+    """The guide says that these were not run. They need k3s, NFS and GPUs. cluster/plane/test_lab.py runs the rest."""
+    parse(block("docs/guides/lab.md", "nvidia-ctk config"))
+    parse(block("docs/guides/lab.md", "sh -s - server"))
+    parse(block("docs/guides/lab.md", "sh -s - agent"))
+    parse(block("docs/guides/lab.md", "helm upgrade"))
+    parse(block("docs/guides/lab.md", "exportfs"))
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_commands_options_extras_and_targets_that_are_named_exist(page):
     text = (ROOT / page).read_text()

@@ -18,9 +18,7 @@ _CONTROLLERS = (
     "resource-claim-controller,serviceaccount,statefulset,ttl-after-finished"
 )
 _APISERVER_ARGS = "--disable-admission-plugins TaintNodesByCondition --allow-privileged"
-_CONTROLLER_MANAGER_ARGS = (
-    f"--controllers {_CONTROLLERS} --kube-api-qps 500 --kube-api-burst 500 --feature-gates WatchListClient=false"
-)
+_CONTROLLER_MANAGER_ARGS = "--kube-api-qps 500 --kube-api-burst 500 --feature-gates WatchListClient=false"
 
 
 @functools.cache
@@ -36,15 +34,17 @@ class Plane:
         apiserver_args="",
         scheduler_config=None,
         scheduler_qps=50,
+        more_controllers=(),
     ):
         program("kube-apiserver")
         self.folder, self.port, self._components = folder, free_port(3), components
+        controllers = ",".join([_CONTROLLERS, *more_controllers])
         self._env = os.environ | {
             "K8S_BIN": K8S_BIN,
             "SCHEDULER_QPS": str(scheduler_qps),
             "COMPONENTS": " ".join(components),
             "APISERVER_ARGS": f"{_APISERVER_ARGS} {apiserver_args}",
-            "CONTROLLER_MANAGER_ARGS": _CONTROLLER_MANAGER_ARGS,
+            "CONTROLLER_MANAGER_ARGS": f"--controllers {controllers} {_CONTROLLER_MANAGER_ARGS}",
         }
         if scheduler_config:
             self._env["SCHEDULER_CONFIG"] = str(more := folder / "scheduler-config.yaml")

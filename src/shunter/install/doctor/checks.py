@@ -13,6 +13,7 @@ from shunter.install.bundle import guess_kind
 from shunter.install.crds import KUEUE, definitions
 from shunter.install.doctor.configuration import check_configuration
 from shunter.install.doctor.cut_over import CutOver
+from shunter.install.doctor.lab import LabChecks
 from shunter.install.doctor.rights import missing_rights, rights_of, service_account
 from shunter.install.doctor.survey import installed_options, leader_of, running_upstream_controllers, served_kind
 from shunter.install.labels import is_ours
@@ -66,6 +67,7 @@ class ClusterChecks:
         except ApiError as error:
             yield Finding("cluster", "broken", str(error))
             return
+        lab = LabChecks(self._api, self._system, self._namespace)
         checks: dict[str, _Check] = {
             "crds": self._check_crds,
             "operator": self._check_operator,
@@ -82,6 +84,12 @@ class ClusterChecks:
             "runtimes": self._check_runtimes,
             "tuning": self._check_tuning,
             "queues": self._check_queues,
+            "nodes": lab.check_nodes,
+            "gpus": lab.check_gpus,
+            "image": lab.check_image,
+            "storage": lab.check_storage,
+            "isolation": lab.check_isolation,
+            "accounts": lab.check_accounts,
             "you": self._check_own_rights,
         }
         for name, check in checks.items():
