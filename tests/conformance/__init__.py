@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.conformance.suite")
+pytest.register_assert_rewrite("tests.conformance.suite", "tests.conformance.options")

@@ -387,19 +387,30 @@ class Conformance:
             profile = jobs.control_plane_profile(60)
             assert profile.start < profile.end
 
+    def test_a_job_is_reprioritized_calls_its_hook_and_is_rerun(self, client, jobs):
+        asked = [options.Name("j"), options.Suspend(), options.OnEnd("true")]
+        client.train("python", trainer=CustomTrainer(func=greet, func_args={"whom": "you"}), options=asked)
+        assert (jobs.prioritize("j", Priority(3, "")).priority, client.set_job_priority("j", 4).priority) == (3, 4)
+        assert [(hook.kind, hook.state) for hook in jobs.hooks("j")] == [("command", "Waiting")]
+        assert client.get_job_hooks("j") == jobs.hooks("j")
+        with pytest.raises(ConflictError, match="is Suspended; wait for it"):
+            jobs.rerun("j")
+        advance(jobs, jobs.resume("j"), "Complete")
+        assert (jobs.rerun("j").name, client.rerun_job("j", new_name="again")) == ("j-r2", "again")
+        assert client.wait_for_job_status("again").priority == 0
+        for copy in (jobs.copy_files, client.copy_job_files):
+            with pytest.raises(NotFoundError, match=r"j:absent|'j' has no checkpoint claim"):
+                copy("j", "absent", ".")
+        with pytest.raises(NotFoundError, match="there is no job 'k'"):
+            jobs.fetch_files("k", "", Path("copy"))
+
     def test_each_capability_works_or_is_refused_by_name(self, client, jobs):
         capabilities = interface.Capability.__subclasses__()
         assert [isinstance(jobs, each) for each in capabilities] == [self.on_one_machine] * len(capabilities)
         assert jobs.on_cluster != self.on_one_machine
         if not self.on_one_machine:
-            for call, complaint in [
-                (lambda: client.rerun_job("j"), "cannot rerun a job; submit it again"),
-                (lambda: client.set_job_priority("j", 1), "has no command to change a job's priority"),
-                (lambda: client.get_job_hooks("j"), "calls no hooks"),
-                (lambda: interface.SupportsKeptFiles.require(jobs), "keeps checkpoints in claims"),
-            ]:
-                with pytest.raises(InvalidInputError, match=f"the {jobs.backend} backend {complaint}"):
-                    call()
+            with pytest.raises(InvalidInputError, match=f"the {jobs.backend} backend keeps checkpoints in claims"):
+                interface.SupportsKeptFiles.require(jobs)
             return
 
         def save():
@@ -407,9 +418,6 @@ class Conformance:
 
         asked = [options.Name("j"), options.Suspend(), options.OnEnd("true")]
         client.train("python", trainer=CustomTrainer(func=save), options=asked)
-        assert (jobs.prioritize("j", Priority(3, "")).priority, client.set_job_priority("j", 4).priority) == (3, 4)
-        assert [(hook.kind, hook.state) for hook in jobs.hooks("j")] == [("command", "Waiting")]
-        assert client.get_job_hooks("j") == jobs.hooks("j")
         with pytest.raises(ConflictError, match="Suspended"):
             jobs.profile("j", 1, None, False)
         try:
@@ -418,7 +426,6 @@ class Conformance:
         finally:
             assert [node.state for node in jobs.cordon("uncordon", [])] == ["Ready"]
         advance(jobs, jobs.get("j"), "Complete")
-        assert (jobs.rerun("j").name, client.rerun_job("j", new_name="again")) == ("j-r2", "again")
         assert b"# TYPE shunter_" in jobs.daemon_metrics(False)
 
         assert jobs.find_kept("j") is None

@@ -3,7 +3,6 @@
 import pytest
 
 from shunter.trainer import options
-from shunter.trainer._requests import request_for
 
 SWEEP = ("--param", "x=choice(1,2)", "--minimize", "loss", "--algorithm", "grid", "--detach")
 
@@ -78,27 +77,6 @@ def test_a_manifest_is_run_again(shunter, client):
     client.wait_for_job_status("pair")
     client.wait_for_job_status(client.rerun_job("pair"))
     assert list(client.get_job_logs("pair-r2", "worker-0")) == ["pair-r2 1 127.0.0.1"]
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        options.After("a"),
-        options.Snapshot(),
-        options.OnEnd("true"),
-        options.Webhook("http://127.0.0.1/"),
-        options.HookTimeout(1),
-        options.WhenSilent(warn=0),
-        options.WhenIdle(stop="1h"),
-    ],
-    ids=lambda option: type(option).__name__,
-)
-def test_kubernetes_refuses_each_option_by_name(option):
-    from shunter.client.kubernetes.runtimes import resolve_runtime
-
-    request = request_for(None, None, None, [option], None, "kubernetes")
-    with pytest.raises(ValueError, match=rf"the kubernetes backend cannot honour --.*\({type(option).__name__}\)"):
-        resolve_runtime(None, request)
 
 
 MANIFEST = """

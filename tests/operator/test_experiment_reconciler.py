@@ -13,6 +13,7 @@ from shunter.kube.pods.cache import Pods
 from shunter.manifests.kinds import JOB_KINDS
 from shunter.model.state import JobState
 from shunter.model.studies.trials import Point, Trial, TrialState
+from shunter.operator.leader.prerequisites import PrerequisiteWatch
 from shunter.operator.studies import validation
 from shunter.operator.studies.context import StudyContext
 from shunter.operator.studies.experiment import ExperimentReconciler
@@ -34,7 +35,13 @@ def world():
     api.create.side_effect = lambda kind, body: body | {"metadata": body["metadata"] | {"uid": "t-1"}}
     kinds = Mock(**{"tracked.return_value": None, "refusal.return_value": None, "is_over.return_value": False})
     context = StudyContext(
-        api, kinds, TrialPodIndex(api, pods, Mock()), Mock(get=lambda *_: None), *(Mock() for _ in range(6))
+        api,
+        kinds,
+        TrialPodIndex(api, pods, Mock()),
+        Mock(get=lambda *_: None),
+        *(Mock() for _ in range(6)),
+        PrerequisiteWatch(api, Mock()),
+        Mock(),
     )
     kind = JobKind(JOB_KINDS["Job"], Mock(get=lambda *_: its_job), None)
     trial = Trial(number=0, name="study-0", parameters={"x": "1"}, state=TrialState.RUNNING, created_at=1, started_at=1)

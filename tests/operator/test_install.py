@@ -60,9 +60,8 @@ def test_the_rights_follow_the_options(install, tmp_path):
     few = granted(printed)
     assert few["policies.example.com"] == {"list", "watch"}
     assert "patch" in few["renders.film.example.com"] and "create" in few["podgroups.scheduling.volcano.sh"]
-    assert not {"secrets", "pods/exec", "roles.rbac.authorization.k8s.io", "jobs.batch", "mpijobs.kubeflow.org"} & set(
-        few
-    )
+    assert not {"pods/exec", "roles.rbac.authorization.k8s.io", "jobs.batch", "mpijobs.kubeflow.org"} & set(few)
+    assert few["secrets"] == {"create"}
 
     options = options_of(objects(printed)["Deployment", "shunter"])
     assert (options.schemes, options.frameworks) == (("tfjob", "render"), (RENDER_SETTING,))
@@ -96,9 +95,7 @@ def test_trials_get_their_rights_and_services_only_with_experiments(install):
     for flag in ("--without-crds=kubeflow.org", "--system-namespace=kubeflow"):
         assert "ExternalName" not in install(flag).stdout
     without = install("--enable-scheme=tfjob").stdout
-    assert [
-        word for word in ("db-manager", "trial", "experiments", "pods/log", "endpointslices") if word in without
-    ] == []
+    assert [word for word in ("db-manager", "trial", "experiments", "endpointslices") if word in without] == []
 
 
 def test_a_chart_is_not_written_among_other_files(install, alone):

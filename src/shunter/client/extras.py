@@ -14,7 +14,7 @@ from shunter.model.job import StallLimits, check_name
 from shunter.model.submission import DEFAULT_HOOK_SECONDS, Hooks, Submission, escape_os_text
 
 if TYPE_CHECKING:
-    from shunter.client.request import JobRequest
+    from shunter.client.project import Project
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -37,12 +37,13 @@ def shell_command(text: str, what: str) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def with_extras(submission: Submission, request: "JobRequest", notify: Callable[[str], None]) -> Iterator[Submission]:
+def with_extras(
+    submission: Submission, extras: Extras, project: "Project | None", notify: Callable[[str], None]
+) -> Iterator[Submission]:
     """Yield the submission with its prerequisites, hooks, stall limits and snapshot.
 
     Submit inside the block, so that a job that is refused leaves no snapshot behind.
     """
-    extras = request.extras
     after = tuple(check_name(name, "the prerequisite") for name in dict.fromkeys(extras.after))
     job = replace(submission.job, stalls=None if extras.stalls == StallLimits() else extras.stalls)
     submission = replace(submission, job=job, after=after, hooks=build_hooks(extras))
@@ -51,7 +52,7 @@ def with_extras(submission: Submission, request: "JobRequest", notify: Callable[
         return
     from shunter.client.daemon.snapshots import move_into_snapshot
 
-    with move_into_snapshot(submission, request.project, notify) as moved:
+    with move_into_snapshot(submission, project, notify) as moved:
         yield moved
 
 

@@ -19,7 +19,7 @@ from shunter.model.submission import Attachment
 from shunter.model.workloads import Object
 
 if TYPE_CHECKING:
-    from shunter.client.kubernetes.snapshots import Archive
+    from shunter.client.kubernetes.files.archive import Archive
     from shunter.client.project import Project
 
 NONE = "none"

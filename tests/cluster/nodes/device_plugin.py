@@ -1,13 +1,18 @@
 """A device plugin for a real kubelet. It has no cards, and hands out what HAMi's would: see `hami.allocate`."""
 
+import contextlib
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
+import pytest
 from google.protobuf import empty_pb2, unknown_fields
 
 from tests.cluster import hami
+from tests.cluster.harness import name_of
 
 
 class DevicePlugin:
@@ -68,3 +73,15 @@ def _message(*fields):
 
 def _values(message):
     return [field.data for field in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))]
+
+
+@contextlib.contextmanager
+def on_every_node(cluster):
+    """One card of 24,000 MiB on each node."""
+    with contextlib.ExitStack() as stack:
+        for node in map(name_of, cluster.list("Node")):
+            folder = Path(os.environ["TEST_KUBECONFIG"]).parent / f"nodes/{node}/lib/kubelet/device-plugins"
+            if not folder.is_dir():
+                pytest.skip(f"A DEVICE PLUGIN NEEDS THE RIG'S KUBELETS, and there is no {folder}")
+            stack.enter_context(DevicePlugin(cluster, node, folder, hami.cards_of(node, memory=24000)))
+        yield

@@ -1,29 +1,19 @@
 """Real pods get their shares from real kubelets, through the kube-scheduler that `shunter install` adds."""
 
-import contextlib
-import os
-from pathlib import Path
-
 import pytest
 
 from shunter.kube.record import read_record
 from tests.cluster import hami
 from tests.cluster.harness import name_of, wait_until
 from tests.cluster.nodes import images
-from tests.cluster.nodes.device_plugin import DevicePlugin
+from tests.cluster.nodes.device_plugin import on_every_node
 
 SHOW = ["sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES $CUDA_DEVICE_MEMORY_LIMIT_0 $CUDA_DEVICE_SM_LIMIT"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def plugins(cluster):
-    """One card of 24,000 MiB on each node."""
-    with contextlib.ExitStack() as stack:
-        for node in map(name_of, cluster.list("Node")):
-            folder = Path(os.environ["TEST_KUBECONFIG"]).parent / f"nodes/{node}/lib/kubelet/device-plugins"
-            if not folder.is_dir():
-                pytest.skip(f"A DEVICE PLUGIN NEEDS THE RIG'S KUBELETS, and there is no {folder}")
-            stack.enter_context(DevicePlugin(cluster, node, folder, hami.cards_of(node, memory=24000)))
+    with on_every_node(cluster):
         yield
 
 

@@ -62,7 +62,8 @@ class LocalJobs(Jobs, SupportsKeptFiles, SupportsHostAdmin):
         from shunter.client.extras import with_extras
 
         request, notify = self._prepare(request), self.connection.notify
-        with with_extras(build_submission(request, self.namespace, parent, notify), request, notify) as made:
+        submission = build_submission(request, self.namespace, parent, notify)
+        with with_extras(submission, request.extras, request.project, notify) as made:
             receipt = self.submit(made)
         note_submitted(request, receipt.notes, "the job runs", notify)
         return receipt.job

@@ -33,7 +33,7 @@ class LocalStudies(Studies):
         request = dataclasses.replace(request, job=self._prepare(request.job))
         asked = build_study_submission(request, self._namespace, parent, notify)
         assert asked.template is not None
-        with with_extras(asked.template, request.job, notify) as template:
+        with with_extras(asked.template, request.job.extras, request.job.project, notify) as template:
             submission = replace(asked, template=template, origin=template.origin)
             body = encode_json(submission, "a name, label or parameter of the study is not valid Unicode")
             receipt = self._connection.call("POST", "/v1/studies", StudyReceipt, body=body)

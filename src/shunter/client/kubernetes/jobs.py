@@ -136,7 +136,7 @@ class ClusterJobs(Jobs):
         return hook_views(self._session, found.manifest, found.has_called_hooks)
 
     def fetch_files(self, name: str, path: str, target: "Path") -> None:
-        from shunter.client.kubernetes.job_files import fetch
+        from shunter.client.kubernetes.files.job_files import fetch
 
         fetch(self._session, self._finder.find(name), path, target)
 
@@ -227,8 +227,8 @@ class ClusterJobs(Jobs):
         The cancel lets the operator end the job's processes and its spans first. If the cancel is refused, the job is
         deleted all the same, since some users may delete jobs but not patch them.
         """
+        from shunter.client.kubernetes.files.job_files import before_deleting
         from shunter.client.kubernetes.hooks import wait_for_hooks
-        from shunter.client.kubernetes.job_files import before_deleting
 
         stopping = []
         for found in [self._find_deletable(name, uids.get(name)) for name in names]:

@@ -11,15 +11,16 @@ import msgspec
 
 from shunter.client import images
 from shunter.client.jobs import RuntimeView
-from shunter.client.kubernetes import snapshots, writes
+from shunter.client.kubernetes import writes
+from shunter.client.kubernetes.files import snapshots
+from shunter.client.kubernetes.files.archive import SECRET_PREFIX, Archive
+from shunter.client.kubernetes.files.volumes import VolumePod
 from shunter.client.kubernetes.job_object import JobObject
 from shunter.client.kubernetes.pod_options import check_in_cluster
 from shunter.client.kubernetes.prerequisites import find_earlier, set_prerequisites
 from shunter.client.kubernetes.runtimes import read_workload, resolve_runtime, view_runtime
 from shunter.client.kubernetes.session import Session
-from shunter.client.kubernetes.snapshots import Archive
 from shunter.client.kubernetes.trainjob import train_job_in
-from shunter.client.kubernetes.volumes import VolumePod
 from shunter.client.request import JobRequest, warn_of_unread_input
 from shunter.kube.api.errors import ApiError
 from shunter.manifests.integrations.common import annotation_of, label_of
@@ -45,7 +46,7 @@ _NOT_COPIED = (
     ),
     "kubectl.kubernetes.io/last-applied-configuration",
 )
-_OWN_SECRET = re.compile(rf'"name":"((?:{writes.CREDENTIALS_PREFIX}|{snapshots.SECRET_PREFIX})[-0-9a-f]+)"')
+_OWN_SECRET = re.compile(rf'"name":"((?:{writes.CREDENTIALS_PREFIX}|{SECRET_PREFIX})[-0-9a-f]+)"')
 _MOST_RERUNS = 1000
 
 

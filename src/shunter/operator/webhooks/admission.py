@@ -26,8 +26,9 @@ from shunter.manifests.integrations.framework import Framework
 from shunter.manifests.integrations.frameworks import TRAINING_APIS
 from shunter.manifests.k8s import kinds
 from shunter.manifests.k8s.kinds import POD
-from shunter.manifests.k8s.names import PRIORITY, PRIORITY_CLASS, QUEUE, RECORD
+from shunter.manifests.k8s.names import PRIORITY, PRIORITY_CLASS, QUEUE, RECORD, SIDE_POD
 from shunter.manifests.k8s.pods import pod_use
+from shunter.manifests.k8s.requests import pod_requests
 from shunter.manifests.katib.names import EXPERIMENT
 from shunter.manifests.kubeflow import trainjob
 from shunter.manifests.kubeflow.kinds import TRAINING_KINDS
@@ -92,7 +93,7 @@ class Admission:
 
         The leader decides in which namespaces this is called.
         """
-        if request.old is None and await self._has_unqueued_owner(request):
+        if request.old is None and (_takes_no_quota(request) or await self._has_unqueued_owner(request)):
             return Verdict()
         labelled = with_value(request.new, ("metadata", "labels", QUEUE), DEFAULT_QUEUE)
         verdict = await self.mutate(replace(request, new=labelled))
@@ -233,6 +234,13 @@ class Admission:
         if refused:
             return _refusal(refused)
         return _validate_with(request, lambda each: (None, webhook.check_new(each, self._frameworks, namespace)))
+
+
+def _takes_no_quota(request: Request) -> bool:
+    """Tell whether it is a pod that moves a job's files and asks for nothing. The job may be waiting for it."""
+    if request.framework != POD.framework or not label_of(request.new, SIDE_POD):
+        return False
+    return not any(pod_requests(request.new["spec"]).values()) and not request.new["spec"].get("resourceClaims")
 
 
 def _validate_with(request: Request, read: Reader) -> Verdict:

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from shunter.client.jobs import RuntimeView
 from shunter.client.kubernetes import writes
+from shunter.client.kubernetes.files.job_files import before_deleting
 from shunter.client.kubernetes.hooks import hook_views, wait_for_hooks
-from shunter.client.kubernetes.job_files import before_deleting
 from shunter.client.kubernetes.job_object import JobObject, checkpoint_claim_of
 from shunter.client.kubernetes.session import Session
 from shunter.client.kubernetes.studies.watch import StudyWatch, require_same_experiment, with_unseen_note

@@ -8,6 +8,7 @@ from typing import Self
 
 import msgspec
 
+from shunter.client.kubernetes.files.archive import SNAPSHOTS
 from shunter.client.kubernetes.session import Session
 from shunter.kube.api.errors import ApiError
 from shunter.kube.pods.cache import has_ended
@@ -15,12 +16,12 @@ from shunter.kube.pods.status import phase_of, terminated_states, waiting_reason
 from shunter.manifests.k8s import checkpoints
 from shunter.manifests.k8s.kinds import POD
 from shunter.manifests.k8s.side_pods import build_side_pod, leading_pod_set
+from shunter.manifests.parsing.paths import with_value
 from shunter.model.errors import UnavailableError
 from shunter.model.workloads import Object, Workload
 
 CLAIM = "/shunter/claim"
 """Where the pod has the folders of the job's checkpoint claim."""
-SNAPSHOTS = "snapshots"
 _START_SECONDS = 900
 _HINDRANCE_SECONDS = 30
 """How long the pod may be kept from starting by something other than the pull of its image."""
@@ -63,7 +64,14 @@ class VolumePod:
         self._is_running = False
 
     def __enter__(self) -> Self:
-        self._pod = self._session.api.create(POD, self._pod)
+        # A pod that asks for nothing waits in no queue. A LimitRange may refuse it.
+        free = with_value(self._pod, ("spec", "containers", 0, "resources", "requests"), {"cpu": "0", "memory": "0"})
+        try:
+            self._pod = self._session.api.create(POD, free)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            self._pod = self._session.api.create(POD, self._pod)
         return self
 
     def __exit__(self, *_: object) -> None:

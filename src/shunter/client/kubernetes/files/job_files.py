@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from shunter.client.kubernetes import snapshots
+from shunter.client.kubernetes.files import snapshots
+from shunter.client.kubernetes.files.archive import SNAPSHOTS
+from shunter.client.kubernetes.files.volumes import CLAIM, VolumePod, claim_of
 from shunter.client.kubernetes.job_object import JobObject, checkpoint_claim_of
 from shunter.client.kubernetes.runtimes import read_workload, runtime_manifest_of
 from shunter.client.kubernetes.session import Session
 from shunter.client.kubernetes.trainjob import train_job_in
-from shunter.client.kubernetes.volumes import CLAIM, SNAPSHOTS, VolumePod, claim_of
 from shunter.kube.api.errors import ApiError
 from shunter.manifests.integrations.common import annotation_of, label_of
 from shunter.manifests.integrations.frameworks import TRAINING_APIS
