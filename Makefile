@@ -16,7 +16,7 @@ RIG = tests/cluster/rig
 CORPUS_OPTION = $(if $(CORPUS),--corpus="$(CORPUS)")
 CLUSTER_PYTEST = .venv-test/bin/python -m pytest $(CLUSTER_PYTEST_ARGS) $(CORPUS_OPTION)
 
-.PHONY: demo test test-long test-frameworks test-faults test-install test-cluster test-plane test-nodes test-containers test-ui kubernetes-programs lint bench bench-scale bench-operator bench-operator-scale bench-extender bench-tuning bench-ui clean
+.PHONY: demo test test-long test-frameworks test-faults test-install test-cluster test-plane test-nodes test-containers test-ui kubernetes-programs lint bench bench-scale bench-operator bench-operator-scale bench-extender bench-start bench-tuning bench-ui clean
 
 demo: .venv-demo/ready
 	@export SHUNTER_HOME="$(DEMO_HOME)"; trap '.venv-demo/bin/shunter daemon stop >/dev/null' EXIT; \
@@ -94,6 +94,10 @@ bench-operator-scale: .venv-bench/ready kubernetes-programs
 bench-extender: .venv-bench/ready kubernetes-programs
 	.venv-bench/bin/pip install -q --no-build-isolation --no-deps --force-reinstall .
 	.venv-bench/bin/python benchmarks/extender.py
+
+# It needs what test-nodes does.
+bench-start: .venv-test/with-clients kubernetes-programs
+	$(RIG)/on-nodes.sh .cluster .venv-test/bin/python benchmarks/pod_start.py
 
 # TUNING_ARGS=--ray-processes adds Ray with a process for each trial, which takes minutes.
 bench-tuning: .venv-bench/ready .venv-ray/ready

@@ -117,12 +117,12 @@ class OptionConformance:
     def test_a_jobs_size_queue_and_marks(self, site, main_queue):
         name = site.start(
             *("--name", "sized", "--nodes", "3", "--min-nodes", "2", "--procs-per-node", "2", "--runtime", "python"),
-            *("--cpu", "100m", "--memory", "200Mi", "--queue", "main", "--priority", "7", "--no-own-launcher"),
+            *("--cpu", "100m", "--memory", "200Mi", "--queue", "main", "--priority", "-7", "--no-own-launcher"),
             *("--env", "WORD=$(RANK)", "--label", "team=a", "--annotation", "note=b"),
             *python("import os; print(*map(os.getenv, ['WORD', 'RANK', 'WORLD_SIZE']))"),
         )
         job = site.finish(name)
-        assert (name, job["state"], job["nodes"], job["queue"], job["priority"]) == ("sized", "Complete", 2, "main", 7)
+        assert (name, job["state"], job["nodes"], job["queue"], job["priority"]) == ("sized", "Complete", 2, "main", -7)
         assert (job["labels"]["team"], job["annotations"]["note"]) == ("a", "b")
         assert (job["resources_per_node"]["cpu_millis"], job["resources_per_node"]["memory_bytes"]) == (100, 200 << 20)
         assert sorted(site.logs(name, "--step", "node-1").splitlines()) == ["$(RANK) 2 4", "$(RANK) 3 4"]
@@ -193,13 +193,14 @@ class OptionConformance:
     def test_a_job_runs_after_another_reads_its_checkpoints_and_is_rerun(self, site, main_queue):
         blocked = "--queue", "main", "--cpu", "200m"
         holder = site.start(*blocked, "--grace", "0", *python("import time; time.sleep(600)"))
+        site.reach(holder, "Running")
         site.start("--name", "first", "--priority", "-1", *blocked, *python(SAVE.format("weights")))
         site.start("--name", "second", "--after", "first", *python(LOAD))
         site.start("--name", "doomed", "--after", holder, *python(LOAD))
         assert "once first is Complete" in site("why", "second").stdout
         assert "priority 50" in site("priority", "first", site.namespace).stdout
-        assert "priority 3" in site("priority", "first", "3").stdout
-        assert "has started, so its priority stays" in site("priority", holder, "1", code=2).stderr
+        assert "priority -3" in site("priority", "first", "-3").stdout
+        assert "has started, so its priority stays" in site("priority", holder, "-1", code=2).stderr
         site("cancel", holder)
         assert site.finish("second")["state"] == "Complete"
         assert site.logs("second") == site("rerun", "second").stdout == "weights\n"

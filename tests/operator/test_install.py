@@ -61,7 +61,7 @@ def test_the_rights_follow_the_options(install, tmp_path):
     assert few["policies.example.com"] == {"list", "watch"}
     assert "patch" in few["renders.film.example.com"] and "create" in few["podgroups.scheduling.volcano.sh"]
     assert not {"pods/exec", "roles.rbac.authorization.k8s.io", "jobs.batch", "mpijobs.kubeflow.org"} & set(few)
-    assert few["secrets"] == {"create"}
+    assert few["secrets"] == {"create", "update"}
 
     options = options_of(objects(printed)["Deployment", "shunter"])
     assert (options.schemes, options.frameworks) == (("tfjob", "render"), (RENDER_SETTING,))

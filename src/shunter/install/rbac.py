@@ -103,9 +103,9 @@ def _training_rules(options: Options, scope: Scope) -> list[Rule]:
         *allow(scope.training, (*READ, "patch", "delete")),
         *allow(scope.training, ("patch",), "status"),
         Rule("", ("services",), (*WATCH, *_MANAGE)),
-        # The Secrets hold the ends of pods' logs, and MPI jobs' SSH keys. The operator never reads one back.
+        # The Secrets hold the ends of pods' logs, and MPI jobs' SSH keys. Neither verb lets it read one.
         Rule("", ("pods/log",), ("get",)),
-        Rule("", ("secrets",), ("create",)),
+        Rule("", ("secrets",), ("create", "update")),
     ]
     if options.handles("TrainJob") or options.handles("MPIJob"):
         rules.append(Rule("", ("configmaps",), _MANAGE))

@@ -10,6 +10,7 @@ import pytest
 from shunter.kube.record import read_record
 from tests.cluster.harness import KubeError, condition, name_of, wait_until
 from tests.cluster.nodes.images import PYTHON
+from tests.cluster.nodes.people import Person, make_claim
 from tests.cluster.nodes.rig import Rig
 from tests.cluster.plane.training import QUEUE, pods_of, pytorch_job, refusal_of, status_when, try_a_pod, uids_of
 from tests.cluster.queueing import kueue, make_queue
@@ -29,6 +30,26 @@ os.rename(mark.name, f"{mark.name}.ran")
 while not os.path.islink(me):
     time.sleep(0.2)
 sys.exit(int(os.readlink(me)))
+"""
+WRITER = """
+import os, time
+folder, me = os.environ["SHUNTER_CHECKPOINT_DIR"], os.environ["SHUNTER_ATTEMPT"]
+print("attempt", me, "found", sorted(os.listdir(folder)), f"loss={1 / int(me)}", flush=True)
+held = open(folder + "/held", "w", buffering=1)
+open(f"{folder}/of-{me}", "w").close()
+while True:
+    with open(f"/beats/{me}", "a") as beats:
+        beats.write(".")
+    try:
+        held.seek(0)
+        held.write(me + "\\n")
+        with open(f"{folder}/named", "w") as named:
+            named.write(me)
+    except OSError:
+        pass
+    if me != "1":
+        break
+    time.sleep(0.05)
 """
 
 
@@ -186,6 +207,42 @@ def test_a_lost_node_costs_no_retry_and_leaves_nothing_running_twice(kube, scene
         finish(kube, scene, moves=2, waits=2, stays=1)
     everyone = [*gang("moves"), *gang("moves", 2), *gang("waits"), *gang("waits", 2), *gang("stays")]
     assert scene.ever_started() == sorted(everyone)
+
+
+@pytest.mark.parametrize("program", ["python3", "sh"])
+def test_an_attempt_that_is_cut_off_cannot_write_over_the_next_and_its_log_is_kept(
+    kube, rig, installed, tmp_path, program
+):
+    installed.wait_until_ready()
+    person = Person(kube, tmp_path / "project")
+    claim, beats = make_claim(kube, tmp_path / "claim"), make_claim(kube, tmp_path / "beats", "beats", default=False)
+    (beats / "writer").write_text("#!/usr/bin/python3\n" + WRITER)
+    (beats / "writer").chmod(0o755)
+    command = ["python3", "/beats/writer"] if program == "python3" else ["/beats/writer"]
+    kube.kubectl("cordon", "node-1")
+    try:
+        person.start("--name", "j", "--volume", "claim:beats:/beats", "--", *command)
+        wait_until(lambda: kube.list("Secret"), "the operator to store what it has read of the log", seconds=60)
+    finally:
+        kube.kubectl("uncordon", "node-1")
+    with rig.unplugged("node-2"):
+        kube.kubectl("cordon", "node-2")
+        try:
+            kube.delete("Pod", kube.pods(1)[0], grace=0)  # As Kubernetes does for a node that stays away.
+            assert person.finish("j")["attempts"] == 2
+        finally:
+            kube.kubectl("uncordon", "node-2")
+        count = (beats / "1").stat().st_size
+        wait_until(lambda: (beats / "1").stat().st_size > count + 2, "the first attempt to write again")
+        (folder,) = (each for each in (claim / "checkpoints").iterdir() if each.name.count(".") == 0)
+        assert [(folder / name).read_text().strip() for name in ("held", "named")] == ["2", "2"]
+    kube.wait("Node", "node-2", "Ready")
+    installed.wait_until_ready()
+    assert person.logs("j", "--attempt", "1") == "attempt 1 found [] loss=1.0\n"
+    assert "'of-1'" in person.logs("j", "--attempt", "2")
+    assert [(each["attempt"], each["value"]) for each in person.json("metrics", "j")] == [(1, 1.0), (2, 0.5)]
+    person("delete", "j", "--checkpoints")
+    assert list((claim / "checkpoints").iterdir()) == []
 
 
 @pytest.mark.parametrize("fault", ["cut off", "frozen"])

@@ -12,31 +12,10 @@ import pytest
 from tests.cluster.harness import name_of, wait_until
 from tests.cluster.nodes import images
 from tests.cluster.nodes.people import Person, make_claim, with_role
-from tests.cluster.nodes.rig import Rig
 from tests.conformance.options import apply_queue, ended_hooks, python, write
 from tests.harness import ROOT
 
 pytestmark = pytest.mark.usefixtures("installed")
-WRITER = """
-import os, time
-folder, me = os.environ["SHUNTER_CHECKPOINT_DIR"], os.environ["SHUNTER_ATTEMPT"]
-print("attempt", me, "found", sorted(os.listdir(folder)), f"loss={1 / int(me)}", flush=True)
-held = open(folder + "/held", "w", buffering=1)
-open(f"{folder}/of-{me}", "w").close()
-while True:
-    with open(f"/beats/{me}", "a") as beats:
-        beats.write(".")
-    try:
-        held.seek(0)
-        held.write(me + "\\n")
-        with open(f"{folder}/named", "w") as named:
-            named.write(me)
-    except OSError:
-        pass
-    if me != "1":
-        break
-    time.sleep(0.05)
-"""
 
 
 @pytest.fixture
@@ -56,7 +35,7 @@ def train_preempt_and_evaluate(user, *only_here):
         ("--queue", "main", "--priority", "-1"),
     )
     train = "torchrun", "train.py", "--epochs", "12", "--pause", "0.5"
-    user.start("--name", "train", *shared, *queued, "--nodes", "2", "--cpu", "900m", "--", *train)
+    user.start("--name", "train", *shared, *queued, "--nodes", "2", "--cpu", "1100m", "--", *train)
     user.start("--name", "evaluate", *shared, "--after", "train", "--", "python", "evaluate.py")
     wait_until(lambda: "epoch 2 " in user.logs("train"), "a checkpoint", seconds=180)
     nodes = {each["node"] for each in user.status("train")["replicas"]}
@@ -72,7 +51,7 @@ def test_a_preempted_training_and_its_evaluation_end_alike_on_two_nodes_and_on_o
     kube, person, alone, tmp_path, monkeypatch
 ):
     claim = make_claim(kube, tmp_path / "claim", default=False)
-    remove = apply_queue(Person(kube, tmp_path), 2, preempts=True)
+    remove = apply_queue(Person(kube, tmp_path), "2300m", preempts=True)
     try:
         result, nodes = train_preempt_and_evaluate(person, "--image", images.TORCH, "--checkpoint-claim", "home")
     finally:
@@ -83,7 +62,7 @@ def test_a_preempted_training_and_its_evaluation_end_alike_on_two_nodes_and_on_o
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     alone.folder, alone.namespace = tmp_path / "here", "here"
     alone.folder.mkdir()
-    apply_queue(alone, 2, preempts=True)
+    apply_queue(alone, "2300m", preempts=True)
     assert train_preempt_and_evaluate(alone)[0] == result
 
 
@@ -141,36 +120,3 @@ def test_a_snapshot_that_cannot_reach_its_claim_leaves_nothing(kube, person, tmp
         assert said.returncode and cause in said.stderr.splitlines()[-1]
         assert kube.list("TrainJob") == []
     wait_until(lambda: not kube.list("Pod"), "every pod to go")
-
-
-@pytest.mark.parametrize("program", ["python3", "sh"])
-def test_an_attempt_that_is_cut_off_cannot_write_over_the_next_and_its_log_is_kept(kube, person, tmp_path, program):
-    if "TEST_RIG" not in os.environ:
-        pytest.skip("it reaches into the nodes of rig/cluster.sh, and this is another cluster")
-    claim, beats = make_claim(kube, tmp_path / "claim"), make_claim(kube, tmp_path / "beats", "beats", default=False)
-    (beats / "writer").write_text("#!/usr/bin/python3\n" + WRITER)
-    (beats / "writer").chmod(0o755)
-    command = ["python3", "/beats/writer"] if program == "python3" else ["/beats/writer"]
-    kube.kubectl("cordon", "node-1")
-    try:
-        person.start("--name", "j", "--volume", "claim:beats:/beats", "--warn-silent", "1s", "--", *command)
-        # The warning shows that the operator has read the log.
-        wait_until(lambda: person.status("j")["warnings"], "the job to fall silent", seconds=60)
-    finally:
-        kube.kubectl("uncordon", "node-1")
-    with Rig(os.environ["TEST_RIG"]).unplugged("node-2"):
-        kube.kubectl("cordon", "node-2")
-        try:
-            kube.delete("Pod", kube.pods(1)[0], grace=0)  # As Kubernetes does for a node that stays away.
-            assert person.finish("j")["attempts"] == 2
-        finally:
-            kube.kubectl("uncordon", "node-2")
-        count = (beats / "1").stat().st_size
-        wait_until(lambda: (beats / "1").stat().st_size > count + 2, "the first attempt to write again")
-        (folder,) = (each for each in (claim / "checkpoints").iterdir() if each.name.count(".") == 0)
-        assert [(folder / name).read_text().strip() for name in ("held", "named")] == ["2", "2"]
-    assert person.logs("j", "--attempt", "1") == "attempt 1 found [] loss=1.0\n"
-    assert "'of-1'" in person.logs("j", "--attempt", "2")
-    assert [(each["attempt"], each["value"]) for each in person.json("metrics", "j")] == [(1, 1.0), (2, 0.5)]
-    person("delete", "j", "--checkpoints")
-    assert list((claim / "checkpoints").iterdir()) == []

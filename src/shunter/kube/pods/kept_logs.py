@@ -34,7 +34,7 @@ class KeptLog(Struct, frozen=True, omit_defaults=True):
         """Return the Secret, without its namespace, labels and owner."""
         data = base64.b64encode(zlib.compress(msgspec.msgpack.encode(self))).decode()
         metadata = {"name": f"shunter-log-{self.uid}"}
-        return {"metadata": metadata, "type": TYPE, "immutable": True, "data": {_KEY: data}}
+        return {"metadata": metadata, "type": TYPE, "data": {_KEY: data}}
 
 
 def read_kept_log(secret: Object) -> KeptLog | None:

@@ -1,7 +1,7 @@
 """Reads the logs of training jobs' pods, so that their ends outlive them, and so that stalled jobs are noticed.
 
-A lost node's logs cannot be read afterwards, so each pod has a task that fetches its new lines every few seconds. Once
-the pod ends or is deleted, the task reads to the end and stores that.
+A lost node's logs cannot be read afterwards, so each pod has a task that fetches its new lines every few seconds, and
+stores the end now and then. Once the pod ends or is deleted, the task reads to the end and stores that.
 """
 
 import asyncio
@@ -38,8 +38,10 @@ _FRAMEWORKS = {kind.framework for kind in TRAINING_APIS}
 _PAUSE_SECONDS = 5
 _READS_A_SECOND = 20
 """With many pods the pause grows, so that the API server gets no more requests than this."""
-_MOST_LINES = 5000
-"""The most lines that one read asks for, so that a job that floods its log cannot keep the operator busy."""
+_STORE_SECONDS = 120
+"""The longest time between two writes of a running pod's log. A young pod's is written more often."""
+_MOST_LINES, _MOST_BYTES = 5000, 2 * 2**20
+"""The most that one read takes, so that a job that floods its log cannot keep the operator busy."""
 _READ_SECONDS = 10
 _PARTING_SECONDS = 2
 """How long a last read may hold up a pod's deletion, or go on after it."""
@@ -67,6 +69,7 @@ class _Reader:
     pod: Object
     leaving: asyncio.Event = field(default_factory=asyncio.Event)
     gone: bool = False
+    is_stored: bool = False
     limit: asyncio.Timeout | None = None
     task: asyncio.Task[None] | None = None
 
@@ -83,6 +86,7 @@ class LogKeeper:
     ) -> None:
         self._api, self._recorder, self._jobs_of, self._report = api, recorder, jobs_of, report
         self._readers: dict[str, _Reader] = {}
+        self._parsing = asyncio.Lock()
         self._done: set[str] = set()
         """The uids of the pods that still exist, and whose logs have been dealt with."""
 
@@ -143,14 +147,10 @@ class LogKeeper:
             step, attempt, step == logs.leader, started_at(reader.pod) or time.time()
         )
         try:
-            pause = _PAUSE_SECONDS
-            while not await _is_set_within(reader.leaving, pause * random.uniform(0.5, 1)):
-                if was_read := await self._read(reader, tail, follow=False):
-                    self._check_stalls(tracked, logs, tail)
-                pause = max(_PAUSE_SECONDS if was_read else min(2 * pause, 60), len(self._readers) // _READS_A_SECOND)
-            if self._is_worth_keeping(reader.pod, logs, tail) and not tracked.gone:
+            await self._poll(reader, tracked, logs, tail)
+            if (_is_always_kept(logs, tail) or _is_early_failure(reader.pod, logs, tail)) and not tracked.gone:
                 await self._read(reader, tail, follow=not has_ended(reader.pod))
-                await self._store(tracked, reader.pod, tail)
+                await self._store(reader, tracked, tail)
         except Exception:
             _log.exception("cannot keep the log of pod %s", reader.pod["metadata"]["name"])
         finally:
@@ -160,11 +160,23 @@ class LogKeeper:
             if not reader.gone:
                 self._done.add(uid)
 
+    async def _poll(self, reader: _Reader, tracked: TrackedJob, logs: _JobLogs, tail: LogTail) -> None:
+        """Read a pod's new lines now and then until it leaves, and check whether its job has stalled."""
+        pause, began, store_at = _PAUSE_SECONDS, time.monotonic(), 0.0
+        while not await _is_set_within(reader.leaving, pause * random.uniform(0.5, 1)):
+            if was_read := await self._read(reader, tail, follow=False):
+                self._check_stalls(tracked, logs, tail)
+            # This leader may be lost together with the pod's node.
+            if (now := time.monotonic()) >= store_at and tail.has_news and _is_always_kept(logs, tail):
+                await self._store(reader, tracked, tail)
+                store_at = now + min(now - began, _STORE_SECONDS)
+            pause = max(_PAUSE_SECONDS if was_read else min(2 * pause, 60), len(self._readers) // _READS_A_SECOND)
+
     async def _read(self, reader: _Reader, tail: LogTail, follow: bool) -> bool:
         """Read the lines that are new, or with `follow` all until the container ends. Return whether that worked."""
         if reader.gone:
             return False
-        metadata, began, lines = reader.pod["metadata"], time.time(), 0
+        metadata, began = reader.pod["metadata"], time.time()
         path = requests.path_of(POD, metadata["namespace"], metadata["name"], "log")
         query: requests.Query = {
             "container": annotation_of(reader.pod, names.CONTAINER),
@@ -175,42 +187,54 @@ class LogKeeper:
         }
         # A container may be silent for all of its grace period.
         seconds = _READ_SECONDS + (reader.pod["spec"].get("terminationGracePeriodSeconds", 0) if follow else 0)
-        try:
-            async with asyncio.timeout(seconds) as reader.limit:
-                async with contextlib.aclosing(self._api.stream(path, query, seconds, once=True)) as chunks:
+        data, is_complete = bytearray(), False
+        with contextlib.suppress(ApiError, TimeoutError):
+            try:
+                async with (
+                    asyncio.timeout(seconds) as reader.limit,
+                    contextlib.aclosing(self._api.stream(path, query, seconds, once=True)) as chunks,
+                ):
                     async for chunk in chunks:
-                        lines += chunk.count(b"\n")
-                        tail.feed(chunk)
-                        await asyncio.sleep(0)
-        except (ApiError, TimeoutError):
-            return False
-        finally:
-            reader.limit = None
-            tail.is_whole &= lines < _MOST_LINES
-        tail.feed(b"")
-        tail.read_at = began
-        return True
+                        data += chunk
+                        tail.is_whole &= len(data) <= _MOST_BYTES
+                        del data[:-_MOST_BYTES]
+                is_complete = True
+            finally:
+                reader.limit = None
+        tail.is_whole &= data.count(b"\n") < _MOST_LINES
+        whole = bytes(data if is_complete else data[: data.rfind(b"\n") + 1])
+        await self._feed(
+            tail, whole, last=is_complete and reader.leaving.is_set() and (follow or has_ended(reader.pod))
+        )
+        tail.read_at = began if is_complete else tail.read_at
+        return is_complete
 
-    def _is_worth_keeping(self, pod: Object, logs: _JobLogs, tail: LogTail) -> bool:
-        """Tell whether this is the log of the leading step, of one of the first, or of one of the first to fail."""
-        if tail.attempt > _WHOLE_ATTEMPTS or tail.step == logs.leader:
-            return tail.step == logs.leader and tail.attempt <= _MOST_ATTEMPTS
-        if tail.step in logs.first_steps:
-            return True
-        has_failed = bool(containers.exit_of(pod, annotation_of(pod, names.CONTAINER)).get("exitCode"))
-        logs.failed[tail.attempt] += has_failed
-        return has_failed and logs.failed[tail.attempt] <= _FAILED_STEPS
-
-    async def _store(self, tracked: TrackedJob, pod: Object, tail: LogTail) -> None:
-        """Create the Secret with the log's end. If that is refused, the job gets a warning."""
-        if (kept := tail.finish(pod)) is None or tracked.gone:
+    async def _feed(self, tail: LogTail, data: bytes, last: bool) -> None:
+        """Feed a tail. Long logs are read for metrics one at a time, with pauses that leave the CPU to scheduling."""
+        if not tail.is_costly(data):
+            tail.feed(data, last)
             return
+        async with self._parsing:
+            began = time.monotonic()
+            await asyncio.to_thread(tail.feed, data, last)
+            await asyncio.sleep(0 if last else 3 * (time.monotonic() - began))
+
+    async def _store(self, reader: _Reader, tracked: TrackedJob, tail: LogTail) -> None:
+        """Write the Secret with the log's end, if that has changed. If it is refused, the job gets a warning."""
+        if not tail.has_news or tracked.gone:
+            return
+        secret = with_owner({"apiVersion": "v1", "kind": SECRET.kind} | tail.as_kept(reader.pod).as_secret(), tracked)
         try:
-            await self._api.create(SECRET, with_owner(kept.as_secret(), tracked))
+            try:
+                await (self._api.replace if reader.is_stored else self._api.create)(SECRET, secret)
+            except ApiError as error:
+                if error.reason not in ("AlreadyExists", "NotFound"):
+                    raise
+                await (self._api.create if reader.is_stored else self._api.replace)(SECRET, secret)
+            reader.is_stored, tail.has_news = True, False
         except ApiError as error:
-            if error.reason != "AlreadyExists":
-                message = f"the log of {tail.step} will be gone with its pod: {error}"
-                self._recorder.emit(tracked.manifest, "LogNotKept", message, warning=True)
+            message = f"the log of {tail.step} will be gone with its pod: {error}"
+            self._recorder.emit(tracked.manifest, "LogNotKept", message, warning=True)
 
     def _check_stalls(self, tracked: TrackedJob, logs: _JobLogs, tail: LogTail) -> None:
         """Report whether a running job has stalled or revived, as of the time up to which all its logs are read."""
@@ -234,6 +258,20 @@ class LogKeeper:
             *check_idleness(job, status, USUAL_STALLS, now, cards),
         ):
             self._report(event)
+
+
+def _is_always_kept(logs: _JobLogs, tail: LogTail) -> bool:
+    """Tell whether this is the log of the leading step, or of one of the first steps in an early attempt."""
+    if tail.step == logs.leader:
+        return tail.attempt <= _MOST_ATTEMPTS
+    return tail.step in logs.first_steps and tail.attempt <= _WHOLE_ATTEMPTS
+
+
+def _is_early_failure(pod: Object, logs: _JobLogs, tail: LogTail) -> bool:
+    """Count a pod that has failed, and tell whether it is among the first of an early attempt to do so."""
+    has_failed = bool(containers.exit_of(pod, annotation_of(pod, names.CONTAINER)).get("exitCode"))
+    logs.failed[tail.attempt] += has_failed
+    return has_failed and logs.failed[tail.attempt] <= _FAILED_STEPS and tail.attempt <= _WHOLE_ATTEMPTS
 
 
 async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:

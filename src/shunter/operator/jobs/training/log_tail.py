@@ -24,7 +24,7 @@ _IDLE_CARDS = MARK + b'{"idle_cards":'
 
 
 class LogTail:
-    """The end of a log that is read in streams that overlap. Lines that no longer fit are first read for metrics."""
+    """The end of a log that is read in streams that overlap. One that outgrows its room is read for metrics too."""
 
     def __init__(self, step: str, attempt: int, leads: bool, started_at: float) -> None:
         """The pod that `leads` keeps more, and is the only one whose printed metrics count."""
@@ -35,25 +35,29 @@ class LogTail:
         self._idle_from: list[float | None] = []
         self._most_bytes = _LEADING_BYTES if leads else _OTHER_BYTES
         self._most_points = _LEADING_POINTS if leads else _OTHER_POINTS
-        self._deduplicator, self._text, self._unfinished = LogDeduplicator(keep_stamps=True), b"", b""
+        self._deduplicator, self._text = LogDeduplicator(keep_stamps=True), b""
         self._reader: LogPoints | None = None
         self._reported: list[MetricPoint] = []
         self._printed = PrintedSeries()
-        self.is_whole = True
+        self.is_whole, self.has_news = True, False
 
     def begin(self) -> str | None:
         """Prepare for a new stream, and return the time from which to ask for it."""
-        self._unfinished = b""
         return self._deduplicator.begin()
 
-    def feed(self, chunk: bytes) -> None:
-        """Take in the next chunk of the stream. A line counts once it is whole, or the stream has ended with b""."""
-        data = self._unfinished + chunk
-        end = data.rfind(b"\n") + 1 if chunk and len(data) < _LEADING_BYTES * 4 else len(data)
-        fresh, self._unfinished = self._deduplicator.feed(data[:end]), data[end:]
+    def is_costly(self, data: bytes) -> bool:
+        """Tell whether feeding this would have it read for metrics."""
+        return bool(data) and (self._reader is not None or len(self._text) + len(data) > self._most_bytes)
+
+    def feed(self, data: bytes, last: bool = False) -> None:
+        """Take in all that the stream gave. With `last` the log is complete."""
+        fresh = self._deduplicator.feed(data)
         self._note_activity(fresh)
         self._text += fresh
-        if len(self._text) > 2 * self._most_bytes:
+        self.has_news |= bool(fresh)
+        if self._reader or len(self._text) > self._most_bytes:
+            self._read_points(fresh if self._reader else self._text, last)
+        if len(self._text) > self._most_bytes:
             self._drop_start()
 
     def cards(self) -> list[Activity]:
@@ -61,17 +65,13 @@ class LogTail:
         now = self.read_at
         return [Activity(now) if since is None else Activity(0, since, now) for since in self._idle_from]
 
-    def finish(self, pod: Object) -> KeptLog | None:
-        """Return what is to be kept of the log, or None if it is empty. Nothing may be fed afterwards."""
-        points = None
+    def as_kept(self, pod: Object) -> KeptLog:
+        """Return what is to be kept of the log."""
+        most, points = self._most_points, None
         if self._reader:
-            self._read_points(self._text, last=True)
-            points = (
-                _thinned(self._reported, self._most_points),
-                _thinned(self._printed.points(self.attempt), self._most_points),
-            )
+            points = _thinned(self._reported, most), _thinned(self._printed.points(self.attempt), most)
         name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
-        return KeptLog(name, uid, self.step, self.attempt, self._text, self.is_whole, points) if self._text else None
+        return KeptLog(name, uid, self.step, self.attempt, self._text, self.is_whole, points)
 
     def _note_activity(self, lines: bytes) -> None:
         """Note when the job last wrote, and what its launcher says of its cards, which is no output of the job's."""
@@ -86,18 +86,16 @@ class LogTail:
                     self._idle_from = [at - seconds if seconds else None for seconds in idle[:64]]
 
     def _drop_start(self) -> None:
-        """Drop all but the last lines, once they have been read for metrics."""
-        cut = self._text.find(b"\n", len(self._text) - self._most_bytes, -1) + 1
-        if not cut:  # One line fills it, as a progress bar's may. Its stamp must stay.
-            start = self._text.rfind(b"\n", 0, -1) + 1
-            self._read_points(self._text[:start])
-            self._text = self._text[start : self._text.find(b" ", start) + 1] + self._text[-self._most_bytes :]
+        """Drop all but the last lines. If one line fills the room, as a progress bar's may, keep its stamp and end."""
+        text, most = self._text, self._most_bytes
+        if cut := text.find(b"\n", len(text) - most, -1) + 1:
+            self._text = text[cut:]
         else:
-            self._read_points(self._text[:cut])
-            self._text = self._text[cut:]
+            stamp = STAMP.match(text, text.rfind(b"\n", 0, -1) + 1)
+            self._text = (stamp[0] if stamp else b"") + text[-most:]
         self.is_whole = False
 
-    def _read_points(self, lines: bytes, last: bool = False) -> None:
+    def _read_points(self, lines: bytes, last: bool) -> None:
         """Add the metrics in these lines to those that are kept."""
         self._reader = self._reader or LogPoints(ALL_METRICS if self._leads else None, LogPosition())
         batch = self._reader.feed(lines, last=last)
