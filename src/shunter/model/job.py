@@ -135,6 +135,16 @@ class StallLimits(Struct, frozen=True):
 USUAL_STALLS = StallLimits(StallLimit(3600, 0), StallLimit(1800, 0))
 
 
+def effective_limits(own: StallLimit, defaults: StallLimit) -> tuple[float, float]:
+    """Return after how many seconds to warn, and to stop. Infinity means never.
+
+    `own` is the job's limit, and `defaults` that of the settings. A job may ask to stop sooner than those, but not
+    later.
+    """
+    never = float("inf")
+    return (defaults.warn if own.warn is None else own.warn) or never, min(own.stop or never, defaults.stop or never)
+
+
 class Job(Struct, frozen=True, kw_only=True):
     """A job's spec, as the core sees it. What it runs is in its `Submission`."""
 

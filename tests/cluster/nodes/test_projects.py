@@ -42,7 +42,7 @@ def train_preempt_and_evaluate(user, *only_here):
     user("run", "--queue", "main", "--cpu", "500m", *python("pass"))
     assert (user.finish("train")["preemptions"], user.finish("evaluate")["state"]) == (1, "Complete")
     assert "epoch 2 " in user.logs("train", "--attempt", "1")
-    assert user.logs("train", "--attempt", "2").count("resumed after epoch") == 1
+    assert user.logs("train", "--attempt", "2").count("resumed after epoch") == 2
     user("cp", "evaluate:result.json", ".")
     return json.loads((user.folder / "result.json").read_text()), nodes
 

@@ -75,13 +75,15 @@ class Session:
                 raise
             return None if error.status == 403 else []
 
-    def for_each(self, ask: Callable[[_Item], _Answer], items: Iterable[_Item]) -> list[_Answer]:
+    def for_each(
+        self, ask: Callable[[_Item], _Answer], items: Iterable[_Item], most: int = _MOST_AT_ONCE
+    ) -> list[_Answer]:
         """Call `ask` on each item in parallel threads, since a cluster may be far away. Return the answers in order."""
         items = list(items)
         if len(items) < 2:
             return list(map(ask, items))
         _ = self.api  # Connect once, before the threads need it.
-        with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
+        with ThreadPoolExecutor(most) as threads:
             return list(threads.map(ask, items))
 
     def watch(

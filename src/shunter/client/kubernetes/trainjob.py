@@ -29,7 +29,6 @@ from shunter.client.request import (
     parse_volume,
 )
 from shunter.client.traces import ParentSpan
-from shunter.core.control.stalls import effective_limits
 from shunter.injob import variables
 from shunter.injob.pod import FUNCTION_FILE, PROJECT_FOLDER, SPEC_FILE
 from shunter.injob.pod.beside import package_init_source
@@ -41,7 +40,7 @@ from shunter.manifests.k8s.credentials import is_credential
 from shunter.manifests.kubeflow.trainjob import names
 from shunter.manifests.parsing.paths import at
 from shunter.model.errors import InvalidInputError
-from shunter.model.job import DEFAULT_GRACE_SECONDS, USUAL_STALLS, StallLimits
+from shunter.model.job import DEFAULT_GRACE_SECONDS, USUAL_STALLS, StallLimits, effective_limits
 from shunter.model.queues import CPU, GPU, GPU_CORES, GPU_MEMORY, MEMORY
 from shunter.model.resources import MIB
 from shunter.model.submission import unescape_os_text

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from shunter.core.control import events
-from shunter.model.job import Job, StallLimit, StallLimits
+from shunter.model.job import Job, StallLimits, effective_limits
 from shunter.model.status import JobStatus
 from shunter.model.transitions import FailureKind
 from shunter.model.units import format_duration, name_some
@@ -85,16 +85,6 @@ def check_idleness(
     # A new shell has measured no idleness yet, so a job revives only once its cards have been seen busy.
     elif warned_at is not None and all(now - each.busy_at < warn for each in cards.values()):
         yield events.Revived(*about)
-
-
-def effective_limits(own: StallLimit, defaults: StallLimit) -> tuple[float, float]:
-    """Return after how many seconds to warn, and to stop. Infinity means never.
-
-    `own` is the job's limit, and `defaults` that of the settings. A job may ask to stop sooner than those, but not
-    later.
-    """
-    never = float("inf")
-    return (defaults.warn if own.warn is None else own.warn) or never, min(own.stop or never, defaults.stop or never)
 
 
 def _warning_time(status: JobStatus, kind: FailureKind) -> float | None:

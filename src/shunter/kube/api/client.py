@@ -133,7 +133,9 @@ class BlockingApi:
 
         path = requests.path_of(POD, namespace, pod, "exec")
         call = requests.request("GET", path, {"command": command, "stdin": True, "stdout": True, "stderr": True})
-        with closing(self._open(call._replace(extra_headers=channels.upgrade_headers()), self._timeout)) as response:
+        with closing(
+            self._open(call._replace(extra_headers=channels.upgrade_headers(), repeatable=False), self._timeout)
+        ) as response:
             try:
                 yield from channels.exchange(response.extensions["network_stream"], given)
             except _BROKEN as error:

@@ -39,7 +39,7 @@ def fetch(session: Session, found: JobObject, path: str, target: Path) -> None:
     if not any(map(Path(inside).is_relative_to, pod.mount_paths)):
         raise NotFoundError(f"{inside} is on none of the volumes of job {name!r}, so it does not outlive its pod")
     with pod:
-        output = io.BufferedReader(_Reader(pod.call("fetch", path=inside)), 2**20)
+        output = io.BufferedReader(_Reader(pod.output_of("fetch", path=inside)), 2**20)
         try:
             with tarfile.open(fileobj=output, mode="r|", bufsize=2**20) as archive:
                 # The pod runs the job's image, so its answer is not trusted.
@@ -76,7 +76,7 @@ def before_deleting(session: Session, owners: Sequence[Object], jobs: Sequence[J
     for claim, manifest in users.items():
         try:
             with VolumePod(session, read_workload(manifest, runtime_manifest_of(session, manifest))) as pod:
-                list(pod.call("remove", paths=[f"{CLAIM}/{path}" for path in paths[claim]]))
+                pod.do("remove", paths=[f"{CLAIM}/{path}" for path in paths[claim]])
         except ShunterError as error:
             if remove and saving:
                 raise UnavailableError(f"nothing was deleted, as the checkpoints could not be: {error}") from None

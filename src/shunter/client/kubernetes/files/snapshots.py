@@ -21,9 +21,9 @@ from shunter.model.workloads import Object
 def store_in_secrets(session: Session, archive: Archive, owner: Object) -> None:
     """Create the archive's Secrets for this owner, or add it to the owners of those that exist."""
 
-    def store(part: tuple[str, int]) -> None:
+    def store(part: tuple[str, int], may_exist: bool) -> None:
         key, start = part
-        if share_secret(session, SECRET_PREFIX + key, owner):
+        if may_exist and share_secret(session, SECRET_PREFIX + key, owner):
             return
         data = base64.b64encode(archive.data[start : start + PART_BYTES]).decode()
         metadata = {"name": SECRET_PREFIX + key, "ownerReferences": [owner], "labels": {names.SNAPSHOT: archive.digest}}
@@ -37,7 +37,10 @@ def store_in_secrets(session: Session, archive: Archive, owner: Object) -> None:
                 raise
 
     try:
-        session.for_each(store, archive.parts().items())
+        parts = list(archive.parts().items())
+        is_known = share_secret(session, SECRET_PREFIX + parts[0][0], owner)
+        # Each connection costs a handshake, and a kubelet that finds a part missing waits before it looks again.
+        session.for_each(lambda part: store(part, is_known), parts[1:] if is_known else parts, most=2)
     except ApiError as error:
         raise ApiError(f"cannot keep the snapshot in Secrets: {error}", error.status, error.reason) from None
 
@@ -59,7 +62,7 @@ def store_on_claim(session: Session, pod: VolumePod, archive: Archive) -> None:
     in_use = digests_in_use(session, set())
     arguments = {"folder": f"{CLAIM}/{SNAPSHOTS}", "name": archive.digest, "size": len(archive.data)}
     try:
-        list(pod.call("store", archive.data, **arguments, in_use=None if in_use is None else list(in_use)))
+        pod.do("store", archive.data, **arguments, in_use=None if in_use is None else list(in_use))
     except ApiError as error:
         raise ApiError(f"cannot put the snapshot on the claim: {error}", error.status, error.reason) from None
 

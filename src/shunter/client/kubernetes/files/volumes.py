@@ -25,7 +25,7 @@ CLAIM = "/shunter/claim"
 _START_SECONDS = 900
 _HINDRANCE_SECONDS = 30
 """How long the pod may be kept from starting by something other than the pull of its image."""
-_QUIET_SECONDS = 5
+_EAGER_SECONDS, _QUIET_SECONDS = 2, 5
 _LIFE_SECONDS = 86400
 _PYTHON = "python3"
 _PASSING_SOURCES = ("emptyDir", "ephemeral", "projected", "secret", "configMap", "downwardAPI")
@@ -61,7 +61,6 @@ class VolumePod:
             "volumeMounts": mounts,
         }
         pod["metadata"]["generateName"] = f"{job.name[:45].rstrip('-.')}-files-"
-        self._is_running = False
 
     def __enter__(self) -> Self:
         # A pod that asks for nothing waits in no queue. A LimitRange may refuse it.
@@ -79,10 +78,25 @@ class VolumePod:
         with contextlib.suppress(ApiError):
             self._session.api.delete(POD, own["namespace"], own["name"], uid=own["uid"], grace_seconds=0)
 
-    def call(self, function: str, data: bytes = b"", **arguments: object) -> Iterator[bytes]:
-        """Call a function of `injob.pod.files` in the pod, once that runs, and yield its output."""
-        if not self._is_running:
-            self._wait_until_running()
+    def do(self, function: str, data: bytes = b"", **arguments: object) -> None:
+        """Call a function of `injob.pod.files` that does no harm if it is called twice.
+
+        At first it just tries, since a kubelet takes up to a second to say that the pod has started.
+        """
+        deadline = time.monotonic() + _EAGER_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            with contextlib.suppress(ApiError):
+                list(self._execute(function, data, arguments))
+                return
+        list(self.output_of(function, data, **arguments))
+
+    def output_of(self, function: str, data: bytes = b"", **arguments: object) -> Iterator[bytes]:
+        """Call a function of `injob.pod.files` once the pod runs, and yield its output."""
+        self._wait_until_running()
+        return self._execute(function, data, arguments)
+
+    def _execute(self, function: str, data: bytes, arguments: dict[str, object]) -> Iterator[bytes]:
         own, script = self._pod["metadata"], (files("shunter.injob.pod") / "files.py").read_text()
         given = msgspec.json.encode({"call": function} | arguments) + b"\n" + data
         return self._session.api.execute(own["namespace"], own["name"], [_PYTHON, "-I", "-c", script], given)
@@ -97,7 +111,6 @@ class VolumePod:
                 is_told = True
             for pods in self._session.watch(POD, own["namespace"], _QUIET_SECONDS, field_selector=which):
                 if (pod := pods.get(own["name"])) and phase_of(pod) == "Running":
-                    self._is_running = True
                     return
                 if pod is None or has_ended(pod):
                     raise UnavailableError(_describe_end(pod, image))
