@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shlex
 import shutil
 import sys
 import zlib
@@ -14,6 +15,7 @@ from tests.cluster.nodes import images
 from tests.cluster.nodes.people import Person, make_claim, with_role
 from tests.conformance.options import apply_queue, ended_hooks, python, write
 from tests.harness import ROOT
+from tests.manual.blocks import block
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -28,22 +30,22 @@ def secrets(kube, kind="shunter/snapshot"):
 
 
 def train_preempt_and_evaluate(user, *only_here):
-    """Runs in a copy of the example, with a queue that holds just the training."""
+    """Runs the manual's commands in a copy of the example, with a queue that holds just the training."""
     shutil.copytree(ROOT / "examples/project", user.folder, dirs_exist_ok=True)
-    shared, queued = (
-        (*only_here, "--snapshot", "--runtime", "torch-distributed"),
-        ("--queue", "main", "--priority", "-1"),
-    )
-    train = "torchrun", "train.py", "--epochs", "12", "--pause", "0.5"
-    user.start("--name", "train", *shared, *queued, "--nodes", "2", "--cpu", "1100m", "--", *train)
-    user.start("--name", "evaluate", *shared, "--after", "train", "--", "python", "evaluate.py")
+    # On the rig, this runtime brings PyTorch into the image.
+    instead = shlex.join([*only_here, "--runtime", "torch-distributed"])
+    lines = block("docs/guides/kubernetes-client.md", "shunter cp").commands
+    train, evaluate, wait, copy = (shlex.split(line.replace("--image IMAGE", instead))[1:] for line in lines)
+    user(train[0], "--priority", "-1", "--cpu", "1100m", *train[1:], "--epochs", "12", "--pause", "0.5")
+    user(*evaluate)
     wait_until(lambda: "epoch 2 " in user.logs("train"), "a checkpoint", seconds=180)
     nodes = {each["node"] for each in user.status("train")["replicas"]}
-    user("run", "--queue", "main", "--cpu", "500m", *python("pass"))
-    assert (user.finish("train")["preemptions"], user.finish("evaluate")["state"]) == (1, "Complete")
+    user("run", "--cpu", "500m", *python("pass"))
+    assert user.finish("train")["preemptions"] == 1
+    user(*wait)
     assert "epoch 2 " in user.logs("train", "--attempt", "1")
     assert user.logs("train", "--attempt", "2").count("resumed after epoch") == 2
-    user("cp", "evaluate:result.json", ".")
+    user(*copy)
     return json.loads((user.folder / "result.json").read_text()), nodes
 
 
