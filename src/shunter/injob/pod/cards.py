@@ -11,6 +11,10 @@ import time
 _LONGEST_PAUSE_SECONDS = 5
 
 
+class _Utilization(ctypes.Structure):
+    _fields_ = (("gpu", ctypes.c_uint), ("memory", ctypes.c_uint))
+
+
 def watch_in_thread(journal: int, seconds: float) -> None:
     """From now on, write to the journal whenever a card has been idle for `seconds`, and when it is busy again.
 
@@ -26,7 +30,7 @@ def _watch(journal: int, seconds: float) -> None:
     except OSError:
         return
     count = ctypes.c_uint()
-    if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
+    if nvml.nvmlInitWithFlags(0) or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
         return
     busy_at, told = [time.monotonic()] * count.value, [False] * count.value
     while True:
@@ -41,7 +45,7 @@ def _watch(journal: int, seconds: float) -> None:
 
 def _is_idle(nvml: ctypes.CDLL, index: int) -> bool:
     """Tell whether the card is known to do nothing. One that cannot be read does not count."""
-    card, percents = ctypes.c_void_p(), (ctypes.c_uint * 2)()
-    if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(card)):
+    card, percents = ctypes.c_void_p(), _Utilization()
+    if nvml.nvmlDeviceGetHandleByIndex_v2(ctypes.c_uint(index), ctypes.byref(card)):
         return False
-    return not nvml.nvmlDeviceGetUtilizationRates(card, percents) and not percents[0]
+    return not nvml.nvmlDeviceGetUtilizationRates(card, ctypes.byref(percents)) and not percents.gpu
