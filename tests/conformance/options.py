@@ -130,6 +130,8 @@ class OptionConformance:
             "run",
             "--procs-per-node",
             "2",
+            "--runtime",
+            "python",
             "--own-launcher",
             *python("import os; print(os.getenv('PET_NPROC_PER_NODE'))"),
         )
@@ -213,20 +215,27 @@ class OptionConformance:
         site("cp", "first:model", ".")
         site("cp", "first:", "all")
         assert (site.folder / "model").read_text() == (site.folder / "all/model").read_text() == "weights"
+        links = "mkdir e; echo m > e/m; ln -s e last; ln -s . self; ln -s $PWD/e/m whole; ln -s no gone; mkfifo pipe"
+        site("run", "--name", "linked", "--", "sh", "-c", f"cd $SHUNTER_CHECKPOINT_DIR; {links}; ln -s ../last/m e/up")
+        site("cp", "linked:", "links")
+        kept = {each.name: each.is_symlink() and str(each.readlink()) for each in (site.folder / "links").iterdir()}
+        assert kept == {"e": False, "last": "e", "self": ".", "whole": "e/m"}
+        site("cp", "linked:last", ".")
+        assert (site.folder / "last/up").read_text() == "m\n"
         assert "first:absent" in site("cp", "first:absent", "model", code=2).stderr
         assert (site.folder / "model").read_text() == "weights" and not list(site.folder.glob(".shunter-*"))
 
     def test_hooks_are_told_the_end(self, site, webhook):
         url, events = webhook
-        tell = 'echo $SHUNTER_JOB $SHUNTER_STATE $SHUNTER_EXIT_CODE $WORD; cat "$SHUNTER_CHECKPOINT_DIR/model"'
+        tell = 'echo $SHUNTER_JOB $SHUNTER_STATE $SHUNTER_EXIT_CODE; cat "$SHUNTER_CHECKPOINT_DIR/model"'
         fails = SAVE.format("weights") + "; import shunter; shunter.report(loss=0.5); exit(3)"
         site.start("--name", "slow", "--on-end", "sleep 600", "--hook-timeout", "1s", *python("pass"))
-        site("run", "--name", "ends", "--env", "WORD=w", "--on-end", tell, "--webhook", url, *python(fails), code=3)
+        site("run", "--name", "ends", "--on-end", tell, "--webhook", url, *python(fails), code=3)
         path, event = events.get(timeout=60)
         assert (path, event["name"], event["exit_code"], event["metrics"]) == ("/s3cret", "ends", 3, {"loss": 0.5})
         outputs = {each["kind"]: (each["state"], each["output"]) for each in ended_hooks(site, "ends")}
         assert outputs == {
-            "command": ("Succeeded", "ends Failed 3 w\nweights"),
+            "command": ("Succeeded", "ends Failed 3\nweights"),
             "webhook": ("Succeeded", "the server answered 204\n"),
         }
         assert "did not finish in time" in ended_hooks(site, "slow")[0]["message"]
@@ -235,6 +244,7 @@ class OptionConformance:
     def test_a_study_takes_a_snapshot_waits_for_a_job_and_calls_its_hooks(self, site, webhook):
         url, events = webhook
         script = f"import sys\n{LOAD}\nx = float(sys.argv[1])\nprint(f'score is {{x}}, size is {{2 * x}}')"
+        script += "\nopen(os.environ['SHUNTER_CHECKPOINT_DIR'] + '/x', 'w').write(sys.argv[1])"
         write(site.folder, {"trial.py": script})
         site.start("--name", "first", *python("import time; time.sleep(3); " + SAVE.format("weights")))
         study = json.loads(
@@ -256,6 +266,8 @@ class OptionConformance:
             ).stdout
         )
         assert (study["state"], study["best"]["metrics"]) == ("Complete", {"score": 2, "size": 4})
+        site("cp", "s:x", ".")
+        assert (site.folder / "x").read_text() == "2"
         assert site.logs("s-0").startswith("weights\n")
         event = events.get(timeout=60)[1]
         assert (event["kind"], event["best"]["parameters"]) == ("study", {"x": 2})

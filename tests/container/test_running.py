@@ -185,7 +185,6 @@ def test_cards_are_asked_of_the_engine(alone):
         ("--volume ./absent:/data", "absent at /data: it does not exist"),
         ("--volume /tmp", "is not SOURCE:TARGET"),
         ("--workdir here", "must be an absolute path"),
-        ("--snapshot", "sees none of your files"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_no_job(shunter, arguments, complaint):

@@ -19,7 +19,3 @@ def test_a_dependent_calls_its_hook_on_the_machine_and_is_run_again(shunter, cli
 def test_a_silent_container_is_stopped(shunter, client):
     submit(client, "job", "trap exit TERM; sleep 600 & wait", WhenSilent(stop=1))
     assert shunter.finish("job")["reason"] == "Silent"
-
-
-def test_a_snapshot_is_refused(shunter):
-    assert "--snapshot is of no use" in shunter("run", "--snapshot", "--", "true", code=2).stderr

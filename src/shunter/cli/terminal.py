@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import click
@@ -30,6 +30,20 @@ _NARROWEST_LAST_COLUMN = 20
 def say(message: str) -> None:
     """Print a remark on standard error, after `shunter:`."""
     click.echo(f"shunter: {printable(message)}", err=True)
+
+
+@contextlib.contextmanager
+def unwinding_on_interrupt() -> Iterator[None]:
+    """Have Ctrl-C leave the block by an exception, so that it can clear up, and only then exit."""
+    previous = signal.getsignal(signal.SIGINT)
+    if previous is exit_interrupted:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        exit_interrupted()
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def exit_interrupted(*_: object) -> NoReturn:

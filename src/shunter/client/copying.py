@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from shunter.injob.pod.files import walk
 from shunter.model.errors import InvalidInputError
 
 
@@ -26,13 +27,22 @@ def copy_to(local: str, path: str, fetch: Callable[[Path], None]) -> Path:
         with tempfile.TemporaryDirectory(prefix=".shunter-", dir=near) as staging:
             fetch(copy := Path(staging, "copy"))
             _move(copy, target)
-    except shutil.Error as error:
-        raise InvalidInputError(f"cannot copy {path}: {error.args[0][0][2]}") from None
     except OSError as error:
         raise InvalidInputError(
             f"cannot copy to {local}: {error.filename2 or error.filename or local}: {error.strerror}"
         ) from None
     return target
+
+
+def copy_here(source: Path, target: Path) -> None:
+    """Copy a file or a folder of this machine, by the rules by which one is fetched from a pod."""
+    for path, name, link in walk(str(source), str(target)):
+        if link:
+            os.symlink(link, name)
+        elif os.path.isdir(path):
+            os.mkdir(name)
+        else:
+            shutil.copy2(path, name)
 
 
 def _move(source: Path, target: Path) -> None:

@@ -59,7 +59,11 @@ def _build(target: Path, base: list[str], arguments: list[str], index_urls: list
     print(f"Building the environment {target}")
     has_pip = importlib.util.find_spec("pip") is not None
     uv = None if has_pip else shutil.which("uv")
-    venv.create(target, symlinks=True, with_pip=not has_pip and not uv)
+    try:
+        venv.create(target, symlinks=True, with_pip=not has_pip and not uv)
+    except (subprocess.CalledProcessError, SystemExit):
+        print("shunter: this Python has neither pip nor uv; install one, or add `--requirements none`")
+        return 1
     packages = next(target.glob("lib/*/site-packages"))
     (packages / "_shunter_base.pth").write_text(
         "".join(f"import site; site.addsitedir({folder!a})\n" for folder in base)

@@ -5,6 +5,7 @@ import os
 import random
 import shlex
 import shutil
+import signal
 import sys
 import zlib
 
@@ -112,6 +113,21 @@ def test_a_snapshot_on_a_claim_runs_in_a_locked_down_pod_and_goes_with_its_last_
     person("delete", "b", "--checkpoints")
     assert [path.name for path in claim.glob("*/*/*")] == ["out"] and not list((claim / "snapshots").iterdir())
     wait_until(lambda: not kube.list("Pod"), "every pod to go")
+
+
+def test_a_copy_that_is_interrupted_leaves_nothing(kube, person, tmp_path):
+    make_claim(kube, tmp_path / "claim")
+    person(
+        "run",
+        "--name",
+        "j",
+        *python("import os; open(os.environ['SHUNTER_CHECKPOINT_DIR'] + '/a', 'w').truncate(9 << 30)"),
+    )
+    with person.popen("cp", "j:a", "a") as copying:
+        wait_until(lambda: list(person.folder.glob(".shunter-*/unpacked/top")), "the copy to begin")
+        copying.send_signal(signal.SIGINT)
+    assert (copying.returncode, list(person.folder.iterdir())) in [(130, []), (-signal.SIGINT, [])]
+    assert kube.list("Pod", "shunter/side-pod") == []
 
 
 def test_a_snapshot_that_cannot_reach_its_claim_leaves_nothing(kube, person, tmp_path):

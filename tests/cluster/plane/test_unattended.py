@@ -74,11 +74,12 @@ def test_what_became_of_prerequisites_while_no_operator_ran_is_found_out(kube, k
     running_pod(kube, "after-study")
 
 
-def test_a_job_cannot_wait_for_one_of_another_namespace(kube, person):
-    other = Person(kube.new_namespace(), person.folder)
+def test_a_job_cannot_wait_for_one_of_another_namespace(kube, tmp_path):
+    other = Person(kube.new_namespace(), tmp_path)
     uid = other.reach(other.start("--name", "theirs", *RUN), "Running")["uid"]
     after = json.dumps([{"framework": "trainer.kubeflow.org/TrainJob", "name": "theirs", "uid": uid}])
-    person.start("--name", "j", "--annotation", f"shunter/after={after}", *RUN)
+    metadata, spec = {"name": "j", "annotations": {"shunter/after": after}}, {"runtimeRef": {"name": "python"}}
+    kube.create({"apiVersion": "trainer.kubeflow.org/v1alpha1", "kind": "TrainJob", "metadata": metadata, "spec": spec})
     wait_until(lambda: told(kube, "j", "must name jobs of its own namespace"))
     with refused("metadata.annotations[shunter/after]: is not as `shunter run` writes it"):
         kube.patch("TrainJob", "j", {"metadata": {"annotations": {"shunter/after": "theirs"}}})
@@ -117,6 +118,11 @@ def test_of_a_long_log_the_end_and_every_metric_are_kept_for_those_who_may_read_
     assert person.logs("j", "--attempt", "1", "--tail", "2") == "".join(lines[-2:])
     values = {each["step"]: each["value"] for each in person.json("metrics", "j") if each["name"] == "loss"}
     assert {0: 1234, 1234: 0, 3999: 2765}.items() <= values.items() and 500 < len(values) <= 2010
+    kubelet.write(pod := running_pod(kube, "j", attempt=2), "loss=1\n" * 25_000)
+    kubelet.exit(pod, 1)
+    wait_until(lambda: len(kube.list("Secret")) == 2, "the second log to be kept")
+    kube.delete("Pod", pod)
+    assert "attempt 2 came too fast" in person("metrics", "j").stderr
     viewer = Person(with_role(kube, "view"), person.folder)
     said = viewer("logs", "j", "--attempt", "1")
     assert said.stdout == "" and "right to list Secrets" in said.stderr

@@ -39,7 +39,9 @@ class CancelOnInterrupt:
         self._previous = signal.signal(signal.SIGINT, self._on_interrupt)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            exit_interrupted()
         # Ctrl-C also ends `tee` in `run | tee`, and then we get here while the cancel is still on its way.
         for request in self._requests:
             request.join()

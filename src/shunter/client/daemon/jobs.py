@@ -153,7 +153,7 @@ class LocalJobs(Jobs, SupportsKeptFiles, SupportsHostAdmin):
         )
 
     def fetch_files(self, name: str, path: str, target: Path) -> None:
-        import shutil
+        from shunter.client.copying import copy_here
 
         if (folder := self.get(name).checkpoint_dir) is None:
             raise ForbiddenError(f"job {name!r} is another user's, so its files cannot be copied")
@@ -163,9 +163,7 @@ class LocalJobs(Jobs, SupportsKeptFiles, SupportsHostAdmin):
             raise NotFoundError(f"cannot copy {name}:{path}: there is no {source}")
         if target.resolve().is_relative_to(source.resolve()):
             raise InvalidInputError(f"cannot copy {source} into itself")
-        shutil.copytree(source, target, ignore_dangling_symlinks=True) if source.is_dir() else shutil.copy2(
-            source, target
-        )
+        copy_here(source, target)
 
     def hooks(self, name: str) -> list[views.HookView]:
         return self._call_on_job("GET", name, "/hooks", list[views.HookView])

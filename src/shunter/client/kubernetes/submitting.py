@@ -79,7 +79,7 @@ def submit(session: Session, kind: ApiKind, request: JobRequest, build: Build) -
             if archive and uploader:
                 snapshots.store_on_claim(session, uploader, archive)
             elif archive:
-                snapshots.store_in_secrets(session, archive, writes.reference_to(kind, created))
+                snapshots.store_in_secrets(session, archive, writes.reference_to(created))
     warn_of_unread_input(request, session.notify)
     for note in images.submit_notes(request, on_cluster=True):
         session.notify(note)
@@ -105,7 +105,7 @@ def rerun(session: Session, found: JobObject, name: str | None, after: Sequence[
         manifest["metadata"]["name"] = candidate
         with writes.creating(session, found.kind, manifest, {}) as created:
             for secret in set(_OWN_SECRET.findall(msgspec.json.encode(manifest["spec"]).decode())):
-                if not snapshots.share_secret(session, secret, writes.reference_to(found.kind, created)):
+                if not snapshots.share_secret(session, secret, writes.reference_to(created)):
                     raise InvalidInputError(
                         f"the Secret {secret} of job {found.job.name!r} is gone; submit the job again"
                     )

@@ -20,7 +20,7 @@ from shunter.manifests.k8s.kinds import EVENT
 from shunter.manifests.k8s.times import parse_time
 from shunter.model.errors import ShunterError
 from shunter.model.state import JobState
-from shunter.model.units import format_duration
+from shunter.model.units import format_duration, name_some
 from shunter.model.views import Explanation, JobEvent, JobTrace, JobView, MetricPoint, Reason, Reported, most_trusted
 from shunter.model.workloads import Object
 from shunter.telemetry.ids import step_span_id
@@ -112,6 +112,8 @@ class JobViews:
         def read(log: PodLog) -> tuple[list[MetricPoint], list[MetricPoint]]:
             return log.points() if log.step == leader else (read_reports(log.records(), log.attempt, Reported())[0], [])
 
+        if gaps := sorted({log.attempt for log in logs if isinstance(log, KeptPodLog) and log.kept.has_gaps}):
+            self._session.notify(f"some values of attempt {name_some(list(map(str, gaps)))} came too fast to be kept")
         of_pods = self._session.for_each(read, logs)
         reported = [each for points, _ in of_pods for each in points]
         reported.sort(key=lambda each: (each.attempt, each.time))

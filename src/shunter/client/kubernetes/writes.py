@@ -51,7 +51,7 @@ def creating(session: Session, kind: ApiKind, manifest: Object, job_spec: Object
     secret: Object = {"apiVersion": "v1", "kind": SECRET.kind, "metadata": {"name": name}, "data": data}
     if data:
         _create_secret(session, secret, {"dryRun": "All"})
-    owner = reference_to(kind, created := _post(session, kind, manifest))
+    owner = reference_to(created := _post(session, kind, manifest))
     try:
         if data:
             _create_secret(session, secret | {"metadata": {"name": name, "ownerReferences": [owner]}}, None)
@@ -62,9 +62,9 @@ def creating(session: Session, kind: ApiKind, manifest: Object, job_spec: Object
         raise
 
 
-def reference_to(kind: ApiKind, owner: Object) -> Object:
+def reference_to(owner: Object) -> Object:
     """Return the owner reference with which an object is deleted together with this one."""
-    return {"apiVersion": kind.api_version, "kind": kind.kind} | {
+    return {key: owner[key] for key in ("apiVersion", "kind")} | {
         key: owner["metadata"][key] for key in ("name", "uid")
     }
 

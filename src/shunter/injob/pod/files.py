@@ -10,10 +10,13 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import sys
 import tarfile
 import time
+from collections.abc import Iterator
 
+_UNREAD_SECONDS = 600
 _UNUSED_SECONDS = 3600
 """A newer archive is never swept, since its job may have been made after the client listed the jobs."""
 
@@ -21,6 +24,7 @@ _UNUSED_SECONDS = 3600
 def store(folder: str, name: str, size: int, in_use: list[str] | None) -> None:
     """Write the next `size` bytes of the input to a file. If `in_use` is known, remove other old files."""
     os.makedirs(folder, exist_ok=True)
+    signal.alarm(_UNREAD_SECONDS + size // 10_000)  # Its client may have died.
     data, unfinished = sys.stdin.buffer.read(size), os.path.join(folder, "." + os.urandom(8).hex())
     if len(data) < size:
         raise SystemExit("the upload broke off")
@@ -40,16 +44,45 @@ def store(folder: str, name: str, size: int, in_use: list[str] | None) -> None:
 def fetch(path: str) -> None:
     """Write a file or a folder to the output, as a tar archive whose top is `top`."""
     os.stat(path)
-    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=2**20, dereference=True) as archive:
-        _add(archive, path, "top")
+    with tarfile.open(fileobj=_Output(), mode="w|", bufsize=2**20, dereference=True) as archive:  # type: ignore[call-overload]
+        for source, name, link in walk(path, "top"):
+            if link:
+                entry = tarfile.TarInfo(name)
+                entry.type, entry.linkname = tarfile.SYMTYPE, link
+                archive.addfile(entry)
+            else:
+                archive.add(source, name, recursive=False)
+    sys.stdout.buffer.flush()
 
 
-def _add(archive: tarfile.TarFile, path: str, name: str) -> None:
-    """Add a file, or a folder with all that it holds. Links are followed, and one that leads nowhere is left out."""
-    if os.path.isfile(path) or os.path.isdir(path):
-        archive.add(path, name, recursive=False)
-    for each in sorted(os.listdir(path)) if os.path.isdir(path) else ():
-        _add(archive, os.path.join(path, each), f"{name}/{each}")
+def walk(path: str, name: str, copied: dict[str, str] | None = None) -> Iterator[tuple[str, str, str]]:
+    """Yield what a copy of a file or a folder holds, each as its real path, its name in the copy, and any link's text.
+
+    A link into what is copied stays a link, and one that leads out is followed. Special files, and links that lead
+    nowhere, are left out. `copied` has the name of the top and of each folder that a link led to, by its real path.
+    """
+    real, is_top = os.path.realpath(path), copied is None
+    if not (os.path.isfile(real) or os.path.isdir(real)):
+        return
+    copied = {real: name} if copied is None else copied
+    if os.path.islink(path) and not is_top:
+        for top, its_name in copied.items():
+            if os.path.commonpath([top, real]) == top:
+                inside = os.path.join(its_name, os.path.relpath(real, top))
+                yield real, name, os.path.relpath(inside, os.path.dirname(name))
+                return
+        copied[real] = name
+    yield real, name, ""
+    for each in sorted(os.listdir(real)) if os.path.isdir(real) else ():
+        yield from walk(os.path.join(real, each), f"{name}/{each}", copied)
+
+
+class _Output:
+    """The standard output, which ends this process if the client has stopped reading. The pod can then end too."""
+
+    def write(self, data: bytes) -> None:
+        signal.alarm(_UNREAD_SECONDS)
+        sys.stdout.buffer.write(data)
 
 
 def remove(paths: list[str]) -> None:

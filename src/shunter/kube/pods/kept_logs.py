@@ -27,6 +27,8 @@ class KeptLog(Struct, frozen=True, omit_defaults=True):
     text: bytes
     """Whole lines, as the kubelet gave them with their timestamps."""
     is_whole: bool = True
+    has_gaps: bool = False
+    """Whether some lines came too fast to be read, so that their metrics are missing."""
     points: tuple[list[MetricPoint], list[MetricPoint]] | None = None
     """The reported and the printed metrics of all that was read, if `text` does not have them all."""
 

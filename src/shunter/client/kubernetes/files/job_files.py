@@ -33,7 +33,7 @@ def fetch(session: Session, found: JobObject, path: str, target: Path) -> None:
             f"job {name!r} has no checkpoint claim; give the absolute path of a file on one of its volumes"
         )
     pod, inside = (
-        VolumePod(session, workload, as_the_job=True),
+        VolumePod(session, workload, found.manifest, as_the_job=True),
         posixpath.normpath(posixpath.join(checkpoints.MOUNT, path)),
     )
     if not any(map(Path(inside).is_relative_to, pod.mount_paths)):
@@ -75,7 +75,7 @@ def before_deleting(session: Session, owners: Sequence[Object], jobs: Sequence[J
         users[claim] = manifest
     for claim, manifest in users.items():
         try:
-            with VolumePod(session, read_workload(manifest, runtime_manifest_of(session, manifest))) as pod:
+            with VolumePod(session, read_workload(manifest, runtime_manifest_of(session, manifest)), manifest) as pod:
                 pod.do("remove", paths=[f"{CLAIM}/{path}" for path in paths[claim]])
         except ShunterError as error:
             if remove and saving:

@@ -10,6 +10,7 @@ import msgspec
 
 from shunter.client.kubernetes.files.archive import SNAPSHOTS
 from shunter.client.kubernetes.session import Session
+from shunter.client.kubernetes.writes import reference_to
 from shunter.kube.api.errors import ApiError
 from shunter.kube.pods.cache import has_ended
 from shunter.kube.pods.status import phase_of, terminated_states, waiting_reason
@@ -41,8 +42,13 @@ while idle < 60:
 class VolumePod:
     """A pod with a job's image, user and lasting volumes. It exists for the length of a `with` block."""
 
-    def __init__(self, session: Session, workload: Workload, *, as_the_job: bool = False) -> None:
-        """With `as_the_job` it has the volumes where the job has them, and otherwise only the checkpoint claim."""
+    def __init__(
+        self, session: Session, workload: Workload, owner: Object | None = None, *, as_the_job: bool = False
+    ) -> None:
+        """With `as_the_job` it has the volumes where the job has them, and otherwise only the checkpoint claim.
+
+        If its client dies, it goes with `owner`, which is the job's or the study's object once that exists.
+        """
         self._session, job = session, workload.job
         folder = checkpoints.folder_of(job.name, job.uid)
         self._pod = pod = build_side_pod(workload, folder, "files", _LIFE_SECONDS, {})
@@ -61,6 +67,8 @@ class VolumePod:
             "volumeMounts": mounts,
         }
         pod["metadata"]["generateName"] = f"{job.name[:45].rstrip('-.')}-files-"
+        if owner:
+            pod["metadata"]["ownerReferences"] = [reference_to(owner)]
 
     def __enter__(self) -> Self:
         # A pod that asks for nothing waits in no queue. A LimitRange may refuse it.

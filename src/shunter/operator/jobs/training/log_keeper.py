@@ -40,7 +40,7 @@ _READS_A_SECOND = 20
 """With many pods the pause grows, so that the API server gets no more requests than this."""
 _STORE_SECONDS = 120
 """The longest time between two writes of a running pod's log. A young pod's is written more often."""
-_MOST_LINES, _MOST_BYTES = 5000, 2 * 2**20
+_MOST_LINES, _MOST_BYTES = 20_000, 2 * 2**20
 """The most that one read takes, so that a job that floods its log cannot keep the operator busy."""
 _READ_SECONDS = 10
 _PARTING_SECONDS = 2
@@ -196,12 +196,12 @@ class LogKeeper:
                 ):
                     async for chunk in chunks:
                         data += chunk
-                        tail.is_whole &= len(data) <= _MOST_BYTES
+                        tail.has_gaps |= len(data) > _MOST_BYTES
                         del data[:-_MOST_BYTES]
                 is_complete = True
             finally:
                 reader.limit = None
-        tail.is_whole &= data.count(b"\n") < _MOST_LINES
+        tail.has_gaps |= data.count(b"\n") >= _MOST_LINES
         whole = bytes(data if is_complete else data[: data.rfind(b"\n") + 1])
         await self._feed(
             tail, whole, last=is_complete and reader.leaving.is_set() and (follow or has_ended(reader.pod))

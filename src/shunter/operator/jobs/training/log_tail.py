@@ -39,7 +39,7 @@ class LogTail:
         self._reader: LogPoints | None = None
         self._reported: list[MetricPoint] = []
         self._printed = PrintedSeries()
-        self.is_whole, self.has_news = True, False
+        self.is_whole, self.has_gaps, self.has_news = True, False, False
 
     def begin(self) -> str | None:
         """Prepare for a new stream, and return the time from which to ask for it."""
@@ -67,11 +67,13 @@ class LogTail:
 
     def as_kept(self, pod: Object) -> KeptLog:
         """Return what is to be kept of the log."""
-        most, points = self._most_points, None
+        points = None
         if self._reader:
-            points = _thinned(self._reported, most), _thinned(self._printed.points(self.attempt), most)
+            points = _thinned(self._reported, self._most_points), self._printed.points(self.attempt)
         name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
-        return KeptLog(name, uid, self.step, self.attempt, self._text, self.is_whole, points)
+        return KeptLog(
+            name, uid, self.step, self.attempt, self._text, self.is_whole and not self.has_gaps, self.has_gaps, points
+        )
 
     def _note_activity(self, lines: bytes) -> None:
         """Note when the job last wrote, and what its launcher says of its cards, which is no output of the job's."""
