@@ -102,7 +102,9 @@ def test_every_public_call_is_a_span_that_records_its_exception(traced):
     traced.client.list_runtimes()
     for call in set(calls) - {"list_runtimes"}:
         with pytest.raises(ValueError, match="missing"):
-            getattr(traced.client, call)("missing", *[1] * (call == "set_job_priority"))
+            getattr(traced.client, call)(
+                "missing", *{"set_job_priority": [1], "copy_job_files": ["", "."]}.get(call, [])
+            )
         (span,) = traced.spans(f"TrainerClient.{call}")
         assert span.status.status_code is trace.StatusCode.ERROR
         assert "missing" in span.events[-1].attributes["exception.message"]
