@@ -168,6 +168,14 @@ def test_snapshots_in_secrets_are_held_to_the_clusters_cap_and_a_refusal_leaves_
     assert other.kube.list("TrainJob") == []
 
 
+def test_a_job_is_not_queued_until_its_snapshot_has_been_sent(kube, person):
+    person.start("--name", "j", "--annotation", "shunter/sending=true", *RUN)
+    person.reach(person.start(*RUN), "Running")
+    assert "snapshot is still being sent" in person("why", "j").stdout
+    kube.patch("TrainJob", "j", {"metadata": {"annotations": {"shunter/sending": None}}})
+    running_pod(kube, "j")
+
+
 def test_the_default_queue_lets_past_only_a_file_moving_pod_that_asks_for_nothing(kube):
     def is_gated(cpu):
         container = {"name": "main", "image": "none", "resources": {"requests": {"cpu": cpu}}}

@@ -21,7 +21,8 @@ from shunter.model.transitions import Finished
 from shunter.model.views import Explanation, JobView, Reason, Reported
 from shunter.model.workloads import ApiKind, Object
 
-UNSEEN = Reason("Unseen", "no operator has seen it yet; if that lasts, run `shunter doctor --backend kubernetes`")
+_SENDING = Reason("Sending", "its snapshot is still being sent; if that lasts, delete the job and submit it again")
+_UNSEEN = Reason("Unseen", "no operator has seen it yet; if that lasts, run `shunter doctor --backend kubernetes`")
 _ENDINGS = dict.fromkeys(("Complete", "Completed", "Succeeded"), JobState.COMPLETE) | {"Failed": JobState.FAILED}
 _LEFT_SUSPENDED = "LeftSuspended"
 _INTERNAL_ANNOTATIONS = (names.RECORD, names.ASKED, "kubectl.kubernetes.io/last-applied-configuration")
@@ -64,6 +65,11 @@ class JobObject(NamedTuple):
         return self.status.attempt - 1 if self.status.state.has_processes else self.status.attempt
 
     @property
+    def why_unseen(self) -> Reason:
+        """The reason why the job has no record, unless the operator has refused it."""
+        return _SENDING if names.SENDING in self.job.annotations else _UNSEEN
+
+    @property
     def has_called_hooks(self) -> bool:
         return bool(self.record and self.record.memo.get("hooksCalled"))
 
@@ -77,7 +83,7 @@ class JobObject(NamedTuple):
         elif status.state is not JobState.QUEUED:
             return self._with_suspended_note(explain_state(job, status))
         else:
-            reason = Reason("Queued", f"waiting in queue {job.queue}") if self.record else UNSEEN
+            reason = Reason("Queued", f"waiting in queue {job.queue}") if self.record else self.why_unseen
         return Explanation(status.state, f"{job.name} is {status.state}", (reason,))
 
     def _with_suspended_note(self, explanation: Explanation) -> Explanation:

@@ -75,11 +75,15 @@ def submit(session: Session, kind: ApiKind, request: JobRequest, build: Build) -
                 if error.status != 403:
                     raise
                 manifest = build_with(archive := Archive.of(archive.data, on_claim=False))
+        if is_held := bool(archive and not uploader and kind != EXPERIMENT):
+            manifest["metadata"]["annotations"][names.SENDING] = "true"
         with writes.creating(session, kind, manifest, train_job_in(manifest)["spec"]) as created:
             if archive and uploader:
                 snapshots.store_on_claim(session, uploader, archive)
             elif archive:
                 snapshots.store_in_secrets(session, archive, writes.reference_to(created))
+            if is_held:
+                created = writes.annotate(session, kind, created, {names.SENDING: None}, None, subject="the new job")
     warn_of_unread_input(request, session.notify)
     for note in images.submit_notes(request, on_cluster=True):
         session.notify(note)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shunter.client.jobs import main_step
 from shunter.client.kubernetes.finding import JobFinder
-from shunter.client.kubernetes.job_object import UNSEEN, JobObject
+from shunter.client.kubernetes.job_object import JobObject
 from shunter.client.kubernetes.podlog import KeptPodLog, PodLog, StepLogs
 from shunter.client.kubernetes.session import Session
 from shunter.core.explain.job_views import job_events
@@ -67,7 +67,7 @@ class JobViews:
         )
         explanation = found.explanation()
         if not found.record:
-            return replace(explanation, reasons=(self._latest_warning(found) or UNSEEN,))
+            return replace(explanation, reasons=(self._latest_warning(found) or found.why_unseen,))
         if not why_stale or explanation is not found.record.why:
             return explanation
         age = format_duration(max(1, round(time.time() - found.record.why_at)))

@@ -17,6 +17,8 @@ AFTER, HOOKS, STALL_LIMITS = "shunter/after", "shunter/hooks", "shunter/stall-li
 """A client writes these, as `manifests.k8s.settings` describes."""
 SNAPSHOT, SNAPSHOT_BYTES = "shunter/snapshot", "shunter/snapshot-bytes"
 """The label with the digest of a job's snapshot, and the annotation with its size if it is kept in Secrets."""
+SENDING = "shunter/sending"
+"""While a job has this annotation it is not queued, since a pod that finds a Secret missing is slow to start."""
 FIRST_PRIORITY = "shunter/first-priority"
 """The number or class that a job was submitted with, once `shunter priority` has changed it. A rerun gets it back."""
 SUSPEND = "shunter/suspend"

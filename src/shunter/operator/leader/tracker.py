@@ -271,7 +271,7 @@ class JobTracker:
         """
         adapter, hooks = self.adapters[key.framework], self._hooks
         manifest = adapter.find(key)
-        if manifest is None or adapter.is_over(manifest):
+        if manifest is None or adapter.is_over(manifest) or names.SENDING in annotations_of(manifest):
             self.refused.pop(key, None)
             self._left_alone.pop(key, None)
             return
