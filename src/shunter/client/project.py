@@ -25,6 +25,7 @@ _MOST_BYTES = 100 * 2**20
 _MOST_ENTRIES = 20_000
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s=,;'"(<>|&@])/[^\s=,;:'"()<>|&]+""")
 _PLAIN_PATH = re.compile(r"[\w./+-]+")
+_BLOCK_BYTES, _SAMPLE_STEP = 2**18, 61
 _PACKED_TIME = 946684800
 """Every packed file has this date, so that the same files give the same archive. Wheels take none before 1980."""
 
@@ -71,11 +72,7 @@ class Project:
     def pack(self) -> bytes:
         """Return what a job in an image gets of the project, as a compressed tar archive."""
         packed, links = io.BytesIO(), dict(self.inner_links())
-        with (
-            _reading(),
-            gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1, mtime=0) as output,
-            tarfile.open(fileobj=output, mode="w") as archive,
-        ):
+        with _reading(), tarfile.open(fileobj=packed, mode="w") as archive:
             for path in sorted({*self._copied, *links, *self.empty_folders()} - {self.root}):
                 entry, data = tarfile.TarInfo(str(path.relative_to(self.root))), b""
                 entry.mtime, entry.mode = _PACKED_TIME, 0o755 if path.stat().st_mode & 0o100 else 0o644
@@ -86,7 +83,8 @@ class Project:
                 else:
                     entry.size = len(data := path.read_bytes())
                 archive.addfile(entry, io.BytesIO(data))
-        return packed.getvalue()
+        plain = packed.getbuffer()
+        return b"".join(_compress(plain[start : start + _BLOCK_BYTES]) for start in range(0, len(plain), _BLOCK_BYTES))
 
     def redirect_paths_in(self, text: str) -> str:
         """Return a word with each absolute path in it replaced by its copy's, as in `--config=/project/a.yaml`."""
@@ -153,6 +151,13 @@ def _reading() -> Iterator[None]:
         yield
     except OSError as error:
         raise InvalidInputError(f"cannot make the snapshot: {error.filename}: {error.strerror}") from None
+
+
+def _compress(block: memoryview) -> bytes:
+    """Return a block as one member of a gzip file. Images and weights do not shrink, and trying is what takes longest."""
+    sample = block[::_SAMPLE_STEP].tobytes()
+    shrinks = len(gzip.compress(sample, 1)) < 0.9 * len(sample)
+    return gzip.compress(block, int(shrinks), mtime=0)
 
 
 def _is_environment(path: Path) -> bool:

@@ -22,7 +22,7 @@ from shunter.model.views import Explanation, JobView, Reason, Reported
 from shunter.model.workloads import ApiKind, Object
 
 _SENDING = Reason("Sending", "its snapshot is still being sent; if that lasts, delete the job and submit it again")
-_UNSEEN = Reason("Unseen", "no operator has seen it yet; if that lasts, run `shunter doctor --backend kubernetes`")
+UNSEEN = Reason("Unseen", "no operator has seen it yet; if that lasts, run `shunter doctor --backend kubernetes`")
 _ENDINGS = dict.fromkeys(("Complete", "Completed", "Succeeded"), JobState.COMPLETE) | {"Failed": JobState.FAILED}
 _LEFT_SUSPENDED = "LeftSuspended"
 _INTERNAL_ANNOTATIONS = (names.RECORD, names.ASKED, "kubectl.kubernetes.io/last-applied-configuration")
@@ -67,7 +67,7 @@ class JobObject(NamedTuple):
     @property
     def why_unseen(self) -> Reason:
         """The reason why the job has no record, unless the operator has refused it."""
-        return _SENDING if names.SENDING in self.job.annotations else _UNSEEN
+        return _SENDING if names.SENDING in self.job.annotations else UNSEEN
 
     @property
     def has_called_hooks(self) -> bool:

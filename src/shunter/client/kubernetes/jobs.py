@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from shunter.client.jobs import KUBERNETES, JobCallback, Jobs, RuntimeView, Sources
 from shunter.client.kubernetes import runtimes, writes
-from shunter.client.kubernetes.apply import Applier
 from shunter.client.kubernetes.finding import JobFinder, job_kinds, known_kind
 from shunter.client.kubernetes.job_object import JobObject
 from shunter.client.kubernetes.logs import JobLog, LogQuery
@@ -298,11 +297,15 @@ class ClusterJobs(Jobs):
         return read_manifests(sources, self.namespace, Destination(is_cluster=True, may_have_more_runtimes=True))
 
     def apply_manifests(self, sources: Sources) -> views.ChangeReport:
+        from shunter.client.kubernetes.apply import Applier
+
         manifests = self.check_manifests(sources)
         report = Applier(self._session).apply(body for _, body in manifests.everything)
         return views.ChangeReport(report.changes, manifests.warnings)
 
     def delete_objects(self, identities: Mapping[str, Object], force: bool, checkpoints: bool) -> views.ChangeReport:
+        from shunter.client.kubernetes.apply import Applier
+
         if any(each["kind"] == "Configuration" for each in identities.values()):
             raise InvalidInputError(
                 "on a cluster the Configuration is in the operator's ConfigMap; edit that with kubectl"
