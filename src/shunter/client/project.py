@@ -154,7 +154,7 @@ def _reading() -> Iterator[None]:
 
 
 def _compress(block: memoryview) -> bytes:
-    """Return a block as one member of a gzip file. Images and weights do not shrink, and trying is what takes longest."""
+    """Return a block as one member of a gzip file. Images and weights do not shrink, and trying is slow."""
     sample = block[::_SAMPLE_STEP].tobytes()
     shrinks = len(gzip.compress(sample, 1)) < 0.9 * len(sample)
     return gzip.compress(block, int(shrinks), mtime=0)
