@@ -64,14 +64,14 @@ def test_packages_come_from_the_projects_own_file_unless_another_is_named(here):
     write(here, {"pyproject.toml": "[project]\ndependencies = ['rich>=1', 'Shunter[tune]', 'shunter-x']", "src/a": ""})
     assert prepared().packages == ["rich>=1", "shunter-x"]
     assert images.python_path(prepared().project)[-2:] == ("/shunter/project/src", "/shunter/project")
-    write(here, {"requirements.txt": "rich\n", "empty.txt": "# none\n", "bare.toml": "[tool.x]", "bad.toml": "["})
+    write(here, {"requirements.txt": "rich\n", "empty.txt": "# none\n", "bare.TOML": "[tool.x]", "bad.toml": "["})
     assert (prepared().packages, prepared().requirements_file) == ((), "/shunter/project/requirements.txt")
     assert "installs the packages in requirements.txt" in notes(prepared())
     for other in ({"requirements": "none"}, {"requirements": "empty.txt"}, {"packages": ["own"]}, {"snapshot": False}):
         assert prepared(**other).requirements_file == ""
     for name, complaint in [
         ("absent", "No such file"),
-        ("bare.toml", "no `dependencies`"),
+        ("bare.TOML", "no `dependencies`"),
         ("bad.toml", "not valid TOML"),
     ]:
         with pytest.raises(InvalidInputError, match=complaint):

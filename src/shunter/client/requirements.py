@@ -30,7 +30,7 @@ def with_requirements(request: JobRequest, *, in_image: bool) -> JobRequest:
     except OSError as error:
         raise InvalidInputError(f"cannot read the requirements in {given or path}: {error.strerror}") from None
     note = "" if given else f"it first installs the packages in {shown}; `--requirements {NONE}` skips that"
-    if path.suffix == ".toml":
+    if path.suffix.lower() == ".toml":
         packages = _dependencies(text, shown)
         if given and packages is None:
             raise InvalidInputError(f"{shown} has no `dependencies` under [project]; name a requirements file instead")
