@@ -33,6 +33,11 @@ TEST_OF_EXAMPLE = {
     ),
     "digits_ddp.py": "test_examples.py::test_the_demo_trains_and_draws_its_waterfall",
     "jax_allgather.py": "test_examples.py::test_jax_gathers_over_two_nodes",
+    **dict.fromkeys(
+        ("project/evaluate.py", "project/train.py"),
+        "cluster/nodes/test_projects.py::"
+        "test_a_preempted_training_and_its_evaluation_end_alike_on_two_nodes_and_on_one_machine",
+    ),
     "pytorchjob.yaml": "manual/test_commands.py::test_a_pytorchjob",
     "queues/two-teams.yaml": "manual/test_commands.py::test_queues",
     "tracing/collector.yaml": "test_docs.py::test_the_collectors_settings_name_only_what_they_define",

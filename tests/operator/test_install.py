@@ -51,7 +51,7 @@ def test_a_cluster_that_does_not_answer_is_not_taken_for_an_empty_one(install, t
 
 def test_the_rights_follow_the_options(install, tmp_path):
     everything = granted(install())
-    assert everything["secrets"] == {"create"}
+    assert everything["secrets"] == {"create", "update"}
     assert not {"*", "escalate", "bind", "impersonate"} & set.union(*everything.values())
 
     (tmp_path / "render.yaml").write_text(RENDER_SETTING)
