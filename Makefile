@@ -11,6 +11,8 @@ OLDEST_PYTHON ?= .venv-python3.11/bin/python
 NEWEST_PYTHON ?= .venv-python3.15/bin/python
 # What differs most between Pythons: shipping functions, forking trials, and processes.
 ON_THE_NEWEST = tests/conformance tests/client/test_shipping.py tests/daemon/test_run.py
+# Studies need the extra `tune`, whose pinned SciPy has no wheel there. tests/packaging tries that extra without pins.
+ON_THE_NEWEST += --deselect tests/conformance/test_local_options.py::TestLocalOptions::test_a_study
 DEMO_HOME = $(CURDIR)/.demo
 RIG = tests/cluster/rig
 CORPUS_OPTION = $(if $(CORPUS),--corpus="$(CORPUS)")
